@@ -1,0 +1,69 @@
+"""Loading and launching cubins through the CUDA driver, in PyTorch's context and on its current stream."""
+
+import ctypes
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from tetrad.backends.cuda import compiler
+from tetrad.backends.cuda.programs import ARCH
+
+# (blocks, threads per block, the kernel's one argument)
+Launch = Callable[[int, int, bytes], None]
+
+
+def _checked(call: Any, *arguments: Any) -> Any:
+    status, *results = call(*arguments)
+    if status:
+        raise RuntimeError(f"{call.__name__} failed: {status.name}")
+    return results[0] if results else None
+
+
+class Device:
+    def __init__(self, index: int) -> None:
+        self.index = index
+        _checked(driver.cuInit, 0)
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain, _checked(driver.cuDeviceGet, index))
+        self._modules: dict[str, Any] = {}
+        self._lock = threading.Lock()
+
+    def _in_context(self, call: Any, *arguments: Any) -> Any:
+        """The calling thread may be new, or have another device current."""
+        if driver.cuCtxGetCurrent()[1] == self._context:
+            return _checked(call, *arguments)
+        _checked(driver.cuCtxPushCurrent, self._context)
+        try:
+            return _checked(call, *arguments)
+        finally:
+            driver.cuCtxPopCurrent()
+
+    def load(self, program: compiler.Program, name: str, shared_bytes: int = 0) -> Launch:
+        """A kernel that may start before its predecessor ends. It must call wait_for_previous_kernel itself."""
+        with self._lock:
+            if program.name not in self._modules:
+                cubin = compiler.build(program, ARCH).cubin
+                self._modules[program.name] = self._in_context(driver.cuModuleLoadData, cubin)
+        function = self._in_context(driver.cuModuleGetFunction, self._modules[program.name], name.encode())
+        if shared_bytes:
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self._in_context(driver.cuFuncSetAttribute, function, limit, shared_bytes)
+
+        overlap = driver.CUlaunchAttribute()
+        overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        config = driver.CUlaunchConfig()
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.sharedMemBytes, config.attrs, config.numAttrs = shared_bytes, [overlap], 1
+        lock = threading.Lock()  # building a config for each launch would cost several microseconds
+
+        def launch(blocks: int, threads: int, argument: bytes) -> None:
+            pointers = ctypes.c_char_p(argument)
+            with lock:
+                config.gridDimX, config.blockDimX = blocks, threads
+                config.hStream = torch._C._cuda_getCurrentRawStream(self.index)
+                self._in_context(driver.cuLaunchKernelEx, config, function, ctypes.addressof(pointers), 0)
+
+        return launch

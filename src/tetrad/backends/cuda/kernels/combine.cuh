@@ -1,0 +1,48 @@
+// The end of a layer: out[token] = sum over slots, in order, of weight * y[token * top_k + slot], in FP32.
+// A skipped route's row and weight are never used, so they may hold anything. One thread per 8 features of a token.
+#pragma once
+#include "routing.cuh"
+
+constexpr int COMBINE_THREADS = 128;
+
+struct CombineArgs {
+  TopK top_k;  // at most 32 slots: one per lane
+  const float* weights;
+  const uint4* y;
+  uint4* out;
+  int vectors, out_stride;  // a row's length and out's row stride, in units of 8 features
+};
+
+DEV void add_pair(float* sum, u32 pair, float weight) {
+  sum[0] = fmaf(__uint_as_float(pair << 16), weight, sum[0]);
+  sum[1] = fmaf(__uint_as_float(pair & 0xffff0000), weight, sum[1]);
+}
+
+extern "C" __global__ void __launch_bounds__(COMBINE_THREADS, 8) combine(const CombineArgs args) {
+  const int blocks = ceil_div(args.vectors, COMBINE_THREADS), top_k = args.top_k.top_k, lane = threadIdx.x % 32;
+  const int token = blockIdx.x / blocks, vector = blockIdx.x % blocks * COMBINE_THREADS + threadIdx.x;
+  // The routing was final before sort_routes let the GEMM start, so it can be read while the GEMM drains.
+  const float my_weight = lane < top_k ? args.weights[token * top_k + lane] : 0.f;
+  u32 live = __ballot_sync(ALL_LANES, lane < top_k && args.top_k.expert(token * top_k + lane) >= 0);
+  const uint4* y = args.y + (u64)token * top_k * args.vectors + min(vector, args.vectors - 1);
+  wait_for_previous_kernel();
+
+  constexpr int IN_FLIGHT = 8;
+  float sum[8] = {};
+  for (int base = 0; live; base += IN_FLIGHT, live >>= IN_FLIGHT) {
+    uint4 rows[IN_FLIGHT] = {};
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; ++i)
+      if (live >> i & 1) rows[i] = __ldcs(y + (base + i) * args.vectors);
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; ++i) {
+      if (!(live >> i & 1)) continue;
+      const float weight = __shfl_sync(ALL_LANES, my_weight, base + i);
+      add_pair(sum, rows[i].x, weight), add_pair(sum + 2, rows[i].y, weight);
+      add_pair(sum + 4, rows[i].z, weight), add_pair(sum + 6, rows[i].w, weight);
+    }
+  }
+  if (vector < args.vectors)
+    args.out[(u64)token * args.out_stride + vector] = {round_pair(sum[0], sum[1]), round_pair(sum[2], sum[3]),
+                                                       round_pair(sum[4], sum[5]), round_pair(sum[6], sum[7])};
+}

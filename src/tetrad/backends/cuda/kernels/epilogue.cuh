@@ -1,0 +1,86 @@
+// From accumulators to memory. A thread holds four adjacent rows of the weights for two of every eight tokens: four
+// features, or the gate and up values of two. So factor, bias and activation need no exchange between threads.
+#pragma once
+#include "multiply.cuh"
+#include "schedule.cuh"
+
+// Adds up the parts of a split tile in consumer 0, in a fixed order, through the token bytes of the last stage.
+// A quarter tile has one slab, and its sum ends up in both accumulators.
+DEV void reduce_split(Accumulators& acc, const Ring& ring, int group, int split, int width) {
+  constexpr int EIGHTS = MAX_SPLIT_TOKENS / 2 / 8;
+  float4* parts = (float4*)(shared_memory().ring + ring.begin + STAGE_WEIGHTS) + threadIdx.x % 128;
+  sync_threads_named<CONSUMER_THREADS>();
+  if (group == 1) {
+#pragma unroll
+    for (int i = 0; i < EIGHTS * 2; ++i) {
+      if (i * 4 == width) break;
+      const float* mine = acc[i % 2] + i / 2 * 4;
+      parts[i * 128] = {mine[0], mine[1], mine[2], mine[3]};
+    }
+  }
+  sync_threads_named<CONSUMER_THREADS>();
+  if (group == 1) return;
+#pragma unroll
+  for (int j = 0; j < EIGHTS; ++j) {
+    if (j * 8 == width) break;
+#pragma unroll
+    for (int slab = 0; slab < 2; ++slab) {
+      const float4 theirs = parts[(j * 2 + slab) * 128];
+      float* mine = acc[slab] + j * 4;
+      mine[0] += theirs.x, mine[1] += theirs.y, mine[2] += theirs.z, mine[3] += theirs.w;
+    }
+    if (j < EIGHTS / 2 && split == 4) {
+#pragma unroll
+      for (int i = j * 4; i < j * 4 + 4; ++i) acc[0][i] = acc[1][i] = acc[0][i] + acc[1][i];
+    }
+  }
+}
+
+// A thread's four rows of a tile.
+struct Rows {
+  int first;
+  u32 live;  // bit i: row first + i is in the matrix and in the tile
+  float2 factors;
+  float4 bias;
+
+  // Made before the main loop, which hides the loads.
+  DEV Rows(const Gemm& gemm, int expert, int slab, int split) {
+    first = slab / 2 * PANEL_ROWS + threadIdx.x % 128 / 4 * 4;
+    live = (1 << min(max(gemm.n - first, 0), 4)) - 1 & (split == 4 ? 3 << slab % 2 * 2 : 15);
+    const float* trailer = gemm.trailer(expert);
+    factors = *(const float2*)trailer;
+    bias = gemm.has_bias && live ? *(const float4*)(trailer + 32 + first) : float4{};
+  }
+};
+
+// With VECTOR, the thread's rows are all live or all dead, and a token's features leave in one store.
+template <class Activation, bool GATED, bool VECTOR>
+DEV void store(const Accumulators& acc, const Rows& rows, const Gemm& gemm, const Tile& tile, int width, Constants c) {
+  constexpr int FEATURES = GATED ? 2 : 4;
+  char* out = gemm.out + rows.first / 4 * FEATURES * 2;
+  const u32 stride = gemm.out_stride;
+#pragma unroll
+  for (int j = 0; j < WIDTHS; ++j) {
+    if (j * 8 == width) break;
+    const int2 pair = *(const int2*)(tile.to + j * 8 + threadIdx.x % 4 * 2);
+#pragma unroll
+    for (int t = 0; t < 2; ++t) {
+      const int i = j * 4 + t, row = t ? pair.y : pair.x;
+      float v[4] = {fmaf(acc[0][i], rows.factors.x, rows.bias.x), fmaf(acc[0][i + 2], rows.factors.y, rows.bias.y),
+                    fmaf(acc[1][i], rows.factors.x, rows.bias.z), fmaf(acc[1][i + 2], rows.factors.y, rows.bias.w)};
+#pragma unroll
+      for (int f = 0; f < FEATURES; ++f) v[f] = activate<Activation, GATED>(v + f * (4 / FEATURES), c);
+      const uint2 rounded = {round_pair(v[0], v[1]), round_pair(v[2], v[3])};
+      char* to = out + (u64)(u32)row * stride;
+      if constexpr (VECTOR && GATED) {
+        if (row >= 0 && rows.live) *(u32*)to = rounded.x;
+      } else if constexpr (VECTOR) {
+        if (row >= 0 && rows.live) *(uint2*)to = rounded;
+      } else {
+#pragma unroll
+        for (int f = 0; f < FEATURES; ++f)
+          if (row >= 0 && rows.live >> f * (4 / FEATURES) & 1) ((u16*)to)[f] = (f < 2 ? rounded.x : rounded.y) >> f % 2 * 16;
+      }
+    }
+  }
+}

@@ -1,0 +1,85 @@
+// The GEMM kernel: out[route] = x[route / top_k] @ weights[expert].T for every route of a Plan, BF16 by INT4.
+// With GEMMS = 2 it runs a layer's two GEMMs in one launch, with the activation between them.
+// Rows of `out` that no route names are not written. One persistent block per SM; any number of them may be resident.
+//
+//   warps 0-7    two consumer warpgroups: decode, wgmma, store     multiply.cuh, epilogue.cuh
+//   warp  8      scheduler: claims and lists tiles, loads weights  schedule.cuh, load.cuh
+//   warp  9      relay: fences the gathered tokens for wgmma       load.cuh
+//   warps 10-11  token gatherers: 16-byte copies                   load.cuh
+//
+// Shared memory (pipeline.cuh): a 220 KiB ring of stages, then 6 tile descriptors, then the barriers.
+//
+//   barrier   one per   waited on by           arrivals
+//   listed    tile      all other warps        the scheduler
+//   retired   tile      scheduler              11 other warps
+//   landed    stage     relay                  64 gatherer threads
+//   full      stage     consumers              the scheduler with the weights' bytes, and the relay
+//   empty     stage     scheduler, gatherers   8 consumer warps
+#pragma once
+#include "epilogue.cuh"
+#include "schedule.cuh"
+
+constexpr int GEMM_THREADS = CONSUMER_THREADS + 128;
+constexpr int CONSUMER_REGISTERS = 224, PRODUCER_REGISTERS = 56;
+static_assert(2 * CONSUMER_REGISTERS + PRODUCER_REGISTERS == 3 * 168, "the block is launched with 168 a thread");
+
+template <int GEMMS, class Activation, bool GATED>
+DEV void consume(const GemmArgs& args) {
+  const int group = uniform(threadIdx.x / 128);
+  Accumulators acc = {};
+  Ring ring;
+  for (TileQueue queue;; queue.pop()) {
+    const Tile& tile = queue.front();
+    const int width = uniform(tile.width);
+    if (!width) return;
+    const int split = uniform(tile.split), which = GEMMS == 1 ? 0 : uniform(tile.gemm);
+    const int slab = tile.slab + (split == 1 ? group * 2 : 0);
+    const Gemm& gemm = args.gemms[which];
+    const Rows rows(gemm, tile.expert, slab, split);
+
+    multiply(acc, ring, group, split, uniform(tile.steps), width);
+    if (split > 1) reduce_split(acc, ring, group, split, width);
+    warp_arrive(ring.empty());
+    if (split > 1 && group == 1) continue;
+
+    const bool vector = split < 4 && gemm.n % 4 == 0;
+    if (which == GEMMS - 1) {
+      if (vector) store<identity, false, true>(acc, rows, gemm, tile, width, {});
+      else store<identity, false, false>(acc, rows, gemm, tile, width, {});
+    } else {
+      if (vector) store<Activation, GATED, true>(acc, rows, gemm, tile, width, args.constants);
+      else store<Activation, GATED, false>(acc, rows, gemm, tile, width, args.constants);
+      __syncwarp();
+      if (lane_index() == 0 && slab < 2 * gemm.panels())  // counts slabs, once per warp
+        add_release(&args.plan->chunks()[tile.chunk].finished, split == 4 ? 1 : 2);
+    }
+  }
+}
+
+template <int GEMMS, class Activation, bool GATED>
+DEV void run_gemms(const GemmArgs& args) {
+  Shared& shared = shared_memory();
+  const int warp = uniform(threadIdx.x / 32);
+  if (lane_index() == 0) {  // one per warp, because the lanes of a warp would take turns
+    for (int i = warp; i < STAGES; i += GEMM_THREADS / 32) {
+      barrier_init(shared.landed[i], GATHER_THREADS);
+      barrier_init(shared.full[i], 2);
+      barrier_init(shared.empty[i], CONSUMER_THREADS / 32);
+    }
+    if (warp < TILE_SLOTS) barrier_init(shared.listed[warp], 1), barrier_init(shared.retired[warp], GEMM_THREADS / 32 - 1);
+  }
+  fence_async_proxy();
+  __syncthreads();
+  start_next_kernel();
+
+  // Only the scheduler waits for the routing kernel: every other warp waits for the scheduler.
+  if (warp >= CONSUMER_THREADS / 32) {
+    shrink_registers<PRODUCER_REGISTERS>();
+    if (warp == 8) schedule<GEMMS>(args);
+    else if (warp == 9) relay_tokens();
+    else gather_tokens(args);
+  } else {
+    grow_registers<CONSUMER_REGISTERS>();
+    consume<GEMMS, Activation, GATED>(args);
+  }
+}

@@ -1,0 +1,131 @@
+// What the roles of the GEMM kernel share: its arguments, its shared memory, and the two queues in it.
+#pragma once
+#include "activations.cuh"
+#include "plan.cuh"
+
+// Packed weights (layouts.py). A panel is two slabs of 64 rows; a piece is 128 columns of a slab.
+constexpr int PIECE_CODES = 4096, PIECE_BYTES = PIECE_CODES + 512, PANEL_ROWS = 128, PIECE_COLUMNS = 128;
+
+struct Gemm {
+  const char* x;
+  const char* weights;
+  char* out;
+  u64 expert_bytes;
+  u32 x_stride, out_stride;  // bytes
+  int n, k;
+  int top_k;  // route r reads row r / top_k of x, and writes row r of out
+  int has_bias;
+
+  DEV int panels() const { return ceil_div(n, PANEL_ROWS); }
+  DEV int depth() const { return ceil_div(k, PIECE_COLUMNS); }
+  DEV const char* expert(int index) const { return weights + index * expert_bytes; }
+  // After an expert's pieces: the factors of its even and odd rows, and from float 32 on, its bias.
+  DEV const float* trailer(int index) const { return (const float*)(expert(index) + (u64)panels() * depth() * 2 * PIECE_BYTES); }
+};
+
+struct GemmArgs {
+  Gemm gemms[2];  // a layer's second GEMM reads what its first wrote
+  Plan* plan;
+  const int* sorted_ids;  // the route in each slot; null: the slot's own number
+  int routes;
+  int may_split;
+  Constants constants;
+};
+
+// A chunk's tokens times 4 / split slabs. A stage always holds four pieces, one per accumulator of the two consumers:
+// four slabs at one depth, two slabs at two depths, or one slab at four. So one main loop serves every split.
+struct __align__(16) Tile {
+  int width;  // tokens, rounded up to 8; 0 ends the kernel
+  int split;
+  int steps;  // stages
+  int slab;   // the first
+  int gemm, chunk, expert;
+  __align__(16) int from[MAX_WIDTH];  // each token's row of x and of out, or -1
+  int to[MAX_WIDTH];
+};
+
+constexpr int STAGE_WEIGHTS = 4 * PIECE_BYTES;
+constexpr int RING_BYTES = 220 * 1024;
+constexpr int STAGES = 16;     // barrier pairs, more than the ring ever holds stages
+constexpr int TILE_SLOTS = 6;  // enough tiles of two stages to keep the ring full
+constexpr int GATHER_THREADS = 64, CONSUMER_THREADS = 256;
+
+struct Shared {
+  char ring[RING_BYTES];
+  Tile tiles[TILE_SLOTS];
+  u64 landed[STAGES], full[STAGES], empty[STAGES], listed[TILE_SLOTS], retired[TILE_SLOTS];
+};
+
+DEV Shared& shared_memory() { return *(Shared*)dynamic_shared(); }
+DEV int lane_index() { return threadIdx.x % 32; }
+
+// Tells the compiler that all lanes agree, so that the value can live in a uniform register.
+DEV int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+
+// Here and elsewhere, a __syncwarp() follows what only some lanes do. Without it ptxas takes the enclosing loop for
+// divergent, and computes addresses and wgmma descriptors per thread: a quarter more instructions in the main loop.
+DEV void warp_arrive(u64& barrier) {
+  __syncwarp();
+  barrier_arrive_once(barrier);
+  __syncwarp();
+}
+
+// A warp's position in the queue of tiles.
+struct TileQueue {
+  int slot = 0, parity = 0;
+
+  DEV const Tile& front() const {
+    barrier_wait(shared_memory().listed[slot], parity);
+    return shared_memory().tiles[slot];
+  }
+  DEV void pop() { warp_arrive(shared_memory().retired[slot]), advance(); }
+
+  DEV Tile& back() const {
+    barrier_wait(shared_memory().retired[slot], parity ^ 1);
+    return shared_memory().tiles[slot];
+  }
+  DEV void push() { warp_arrive(shared_memory().listed[slot]), advance(); }
+
+  DEV void advance() {
+    if (++slot == TILE_SLOTS) slot = 0, parity ^= 1;
+  }
+};
+
+// A stage is four pieces, then 2 * split blocks of [width tokens][64 columns] in wgmma's 128-byte swizzle.
+DEV u32 stage_bytes(int width, int split) { return STAGE_WEIGHTS + width * split * PIECE_COLUMNS * 2; }
+
+// A warp's position in the ring. Stages take only the bytes they need, so it holds 4 of the widest or 11 of the
+// narrowest: tiles that are bound by memory get the deepest prefetch. Every warp computes the same positions.
+struct Ring {
+  u32 index = ~0u, begin = 0, end = 0;
+
+  DEV void advance(u32 bytes) {
+    begin = end + bytes > RING_BYTES ? 0 : end;
+    end = begin + bytes;
+    ++index;
+  }
+  DEV u32 address() const { return shared_address(shared_memory().ring) + begin; }
+  DEV u64& landed() const { return shared_memory().landed[index % STAGES]; }
+  DEV u64& full() const { return shared_memory().full[index % STAGES]; }
+  DEV u64& empty() const { return shared_memory().empty[index % STAGES]; }
+  DEV u32 parity() const { return index / STAGES % 2; }
+};
+
+// A loader's position. It also knows which stages may still be in use.
+struct LoaderRing : Ring {
+  u32 oldest = 0;  // all stages before this one are released
+  u32 lap = 0;     // RING_BYTES times the laps done; positions count on across laps
+  u32 kept = 0;    // lane i keeps the position of stage i (mod 32)
+
+  // Moves to the next stage, and waits until the consumers have released whatever it overlaps.
+  DEV void acquire(u32 bytes) {
+    if (end + bytes > RING_BYTES) lap += RING_BYTES;
+    advance(bytes);
+    if (lane_index() == index % 32) kept = lap + begin;
+    for (; lap + end - __shfl_sync(ALL_LANES, kept, oldest % 32) > RING_BYTES; ++oldest)
+      barrier_wait(shared_memory().empty[oldest % STAGES], oldest / STAGES % 2);
+  }
+};
+
+static_assert(RING_BYTES / STAGE_WEIGHTS < STAGES, "a stage's barriers must be free once its bytes are");
+static_assert(STAGE_WEIGHTS % 1024 == 0, "swizzled token blocks must start on 1024 bytes");

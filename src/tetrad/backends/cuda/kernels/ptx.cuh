@@ -1,0 +1,176 @@
+// All inline assembly: one small function per instruction. The wgmma operand lists are generated (programs.py).
+#pragma once
+
+#define DEV __device__ __forceinline__
+
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+// Shared memory
+
+DEV char* dynamic_shared() {
+  extern __shared__ __align__(1024) char memory[];
+  return memory;
+}
+
+DEV u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+DEV uint4 load_shared(u32 at) {
+  uint4 v;
+  asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(at) : "memory");
+  return v;
+}
+
+// Barriers
+
+DEV void barrier_init(u64& barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals) : "memory");
+}
+
+// One arrival for the whole warp, which must call it together.
+DEV void barrier_arrive_once(u64& barrier) {
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0];}"
+               ::"r"(shared_address(&barrier)) : "memory");
+}
+
+DEV void barrier_arrive_expecting(u64& barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes)
+               : "memory");
+}
+
+// Arrives once this thread's earlier copy_16 calls have landed.
+DEV void barrier_arrive_after_copies(u64& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+// Returns once the barrier has completed the phase of this parity.
+DEV void barrier_wait(u64& barrier, u32 parity) {
+  asm volatile("{.reg .pred p; L: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra L;}"
+               ::"r"(shared_address(&barrier)), "r"(parity) : "memory");
+}
+
+template <int THREADS> DEV void sync_threads_named() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
+
+// Orders ordinary shared-memory writes before later accesses by the copy engine or the tensor cores.
+DEV void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Global memory
+
+DEV u64 policy_evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+DEV u64 policy_evict_normal() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+DEV void copy_bulk(u32 to, const void* from, u32 bytes, u64& barrier, u64 policy) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+               ::"r"(to), "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "l"(policy) : "memory");
+}
+
+// Copies 16 bytes, or with `zeros` writes zeros and never touches `from`.
+DEV void copy_16(u32 to, const void* from, bool zeros) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}"
+               ::"r"(to), "l"(from), "r"((u32)zeros) : "memory");
+}
+
+DEV void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+DEV void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
+DEV int load_acquire(const int* at) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
+  return value;
+}
+
+DEV void add_release(int* at, int value) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(at), "r"(value) : "memory");
+}
+
+// Programmatic dependent launch
+
+DEV void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEV void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+// Warpgroups
+
+template <int COUNT> DEV void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEV void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+DEV void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEV void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int RUNNING> DEV void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(RUNNING) : "memory"); }
+
+// Emits nothing, but keeps the compiler from moving work on a register across the assembly around it.
+DEV void pin(u32& value) { asm volatile("" : "+r"(value)); }
+DEV void pin(float& value) { asm volatile("" : "+f"(value)); }
+
+// Arithmetic. A u32 holds two BF16 values.
+
+DEV u32 fma_pair(u32 a, u32 b, u32 c) {
+  u32 d;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  return d;
+}
+
+DEV u32 multiply_pair(u32 a, u32 b) {
+  u32 d;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+  return d;
+}
+
+DEV u32 low_twice(u32 a) {
+  u32 d;
+  asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l};}" : "=r"(d) : "r"(a));
+  return d;
+}
+
+DEV u32 high_twice(u32 a) {
+  u32 d;
+  asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h};}" : "=r"(d) : "r"(a));
+  return d;
+}
+
+DEV u32 round_pair(float low, float high) {
+  u32 d;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(d) : "f"(high), "f"(low));
+  return d;
+}
+
+// Unlike fminf and fmaxf, these two pass a NaN on.
+DEV float at_most(float a, float b) {
+  float d;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(d) : "f"(a), "f"(b));
+  return d;
+}
+
+DEV float at_least(float a, float b) {
+  float d;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(d) : "f"(a), "f"(b));
+  return d;
+}
+
+DEV float fast_exp2(float a) {
+  float d;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(d) : "f"(a));
+  return d;
+}
+
+DEV float fast_reciprocal(float a) {
+  float d;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(d) : "f"(a));
+  return d;
+}
+
+DEV float fast_tanh(float a) {
+  float d;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(d) : "f"(a));
+  return d;
+}

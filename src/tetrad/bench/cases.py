@@ -1,0 +1,100 @@
+"""What is measured: layer shapes, batch sizes and routings."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    experts: int
+    hidden: int
+    intermediate: int
+    top_k: int
+
+
+EP8 = Shape("Kimi EP8", 48, 7168, 2048, 8)
+EP16 = replace(EP8, name="Kimi EP16", experts=24)
+EP32 = replace(EP8, name="Kimi EP32", experts=12)
+TP8 = Shape("Kimi TP8", 384, 7168, 256, 8)
+QWEN = Shape("Qwen3-30B-A3B", 128, 2048, 768, 8)
+SMALL = Shape("small Kimi", 12, 896, 256, 8)
+
+MASKED_CAPACITY = 256
+
+
+@dataclass(frozen=True)
+class Case:
+    shape: Shape
+    form: str  # "layer", or the routing form of its two GEMMs: "indexed", "masked" or "contiguous"
+    size: int  # tokens; for the masked and contiguous forms, rows per expert
+    skewed: bool = False
+    ranks: int = 1  # the router chooses among this many times the local experts
+    block_m: int = 32  # of Tetrad's routing tensors, in the indexed form
+
+    @property
+    def grouped(self) -> bool:
+        return self.form in ("masked", "contiguous")
+
+    @property
+    def expected_rows(self) -> int:
+        return self.size * self.shape.experts if self.grouped else self.size * self.shape.top_k // self.ranks
+
+    @property
+    def label(self) -> str:
+        size = f"{self.size} per expert" if self.grouped else f"{self.size} token{'s' * (self.size != 1)}"
+        notes = [
+            (self.form == "indexed", f"{self.expected_rows} rows"),
+            (self.skewed, "skewed"),
+            (self.ranks > 1, f"{self.ranks * self.shape.experts} global experts"),
+            (self.block_m != Case.block_m, f"block_m {self.block_m}"),
+        ]
+        return ", ".join([f"{self.shape.name} {self.form}", size, *(note for wanted, note in notes if wanted)])
+
+    def top_k_ids(self, generator: torch.Generator) -> Tensor:
+        """The top k of normal scores. Skew adds 0.6 times a normal draw per expert."""
+        experts, where = self.shape.experts * self.ranks, {"generator": generator, "device": generator.device}
+        scores = torch.randn(self.size, experts, **where)  # type: ignore[call-overload]
+        if self.skewed:
+            scores += 0.6 * torch.randn(experts, **where)  # type: ignore[call-overload]
+        ids: Tensor = scores.topk(self.shape.top_k).indices.int()
+        return ids
+
+
+def quick(shape: Shape, on_gpu: bool) -> list[Case]:
+    """One layer from decode to prefill, and its GEMMs in each routing form."""
+    layers = [Case(shape, "layer", tokens) for tokens in ((1, 20, 128, 512, 2048) if on_gpu else (1, 20, 128))]
+    return [*layers, Case(shape, "indexed", 128), Case(shape, "masked", 16), Case(shape, "contiguous", 128)]
+
+
+GEMM = [
+    *(Case(EP8, "indexed", tokens) for tokens in (20, 30, 40, 50, 128, 256, 512, 1024, 2048)),
+    *(Case(EP8, "indexed", tokens, skewed=True) for tokens in (50, 256, 1024)),
+    *(Case(EP8, "indexed", 256, block_m=block_m) for block_m in (8, 128)),
+    *(Case(TP8, "indexed", tokens) for tokens in (1024, 2048, 4096, 8192, 16384)),
+    *(Case(shape, "masked", rows) for shape in (EP8, EP16, EP32) for rows in (8, 16, 32, 64)),
+    *(Case(shape, "contiguous", rows) for shape in (EP8, EP16) for rows in (128, 256, 512)),
+]
+
+LAYER = [
+    *(Case(EP8, "layer", tokens) for tokens in (1, 4, 20, 50, 128, 512, 2048)),
+    *(Case(EP8, "layer", tokens, skewed=True) for tokens in (50, 256, 1024)),
+    *(Case(EP8, "layer", tokens, ranks=8) for tokens in (160, 8192)),
+    *(Case(TP8, "layer", tokens) for tokens in (1, 8, 32, 256, 2048, 8192)),
+    *(Case(QWEN, "layer", tokens) for tokens in (1, 64, 4096)),
+]
+
+# Shapes that no constant was tuned on.
+OTHER = [
+    Case(shape, "layer", tokens)
+    for shape in (
+        Shape("gpt-oss-120b shape", 128, 2880, 2880, 4),
+        Shape("Qwen3.6-35B-A3B", 256, 2048, 512, 8),
+        Shape("Mixtral-8x7B", 8, 4096, 14336, 2),
+    )
+    for tokens in (1, 32, 2048)
+]
+
+SUITES = {"gemm": GEMM, "layer": LAYER, "other": OTHER}

@@ -1,0 +1,126 @@
+"""The `tetrad bench` command: picks the cases, shows progress, prints and saves the rows."""
+
+import argparse
+import dataclasses
+import functools
+import json
+from collections.abc import Callable
+from importlib import metadata, util
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+import tetrad
+from tetrad import checkpoints, dispatch
+from tetrad.bench import cases, costs, timing
+from tetrad.bench.runner import Row, Runner
+from tetrad.bench.workloads import Model, random_model
+from tetrad.checkpoints import model as model_facts
+from tetrad.target import Target, default_device
+
+_Job = tuple[Callable[[], Model], list[cases.Case]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", nargs="?", help="a folder or hub id (default: a seeded Kimi-shaped layer)")
+    parser.add_argument("--layer", type=int, help="the checkpoint's layer (default: its first expert layer)")
+    parser.add_argument("--ep", type=int, default=1, metavar="N", help="take the first of N expert-parallel ranks")
+    parser.add_argument("--tp", type=int, default=1, metavar="N", help="take the first of N tensor-parallel ranks")
+    parser.add_argument(
+        "--suite",
+        action="append",
+        choices=[*cases.SUITES, "costs", "all"],
+        help="the cases of the docs' tables, for a GPU; may be repeated",
+    )
+    parser.add_argument("--only", metavar="TEXT", default="", help="only the cases whose name holds TEXT")
+    parser.add_argument("--against", choices=["humming"], help="also time humming-kernels")
+    parser.add_argument("--burst", action="store_true", help="short runs, which stay under a GPU's power limit")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save the rows")
+
+
+def run(args: argparse.Namespace) -> None:
+    device = default_device()
+    target, method = Target.of(device), timing.BURST if args.burst or device.type == "cpu" else timing.SUSTAINED
+    suites = [*cases.SUITES, "costs"] if "all" in (args.suite or []) else list(dict.fromkeys(args.suite or []))
+    _check(args, suites, device)
+    jobs = _checkpoint_jobs(args, device) if args.checkpoint else _seeded_jobs(suites, device)
+    jobs = [(make, kept) for make, listed in jobs if (kept := [case for case in listed if args.only in case.label])]
+    if not jobs and "costs" not in suites:
+        raise ValueError(f"--only {args.only!r} matches no case")
+
+    backend = dispatch.choose(target).name
+    print(f"{target.name}, {backend} backend, {method.name} timing", flush=True)
+    runner = Runner(device, method, args.against)
+    print(f"Dense matrix multiplication: {runner.floors.dense_tflops:.4g} TFLOP/s\n")
+    versions = {"tetrad": tetrad.__version__, "torch": torch.__version__}
+    if args.against:
+        versions["humming"] = metadata.version("humming-kernels")
+    report: dict[str, Any] = {"device": target.name, "backend": backend, "versions": versions, "rows": []}
+    report |= {"method": dataclasses.asdict(method), "dense_tflops": runner.floors.dense_tflops}
+
+    labels = [case.label for _, listed in jobs for case in listed]
+    width = max(map(len, labels), default=4)
+    rival = f"{'humming us':>20}{'speed-up':>10}" if args.against else ""
+    print(f"{'case':<{width}}{'error':>9}{'us':>20}{'GB/s':>8}{'TFLOP/s':>9}{'of floor':>10}{rival}", flush=True)
+    try:
+        with tqdm(total=len(labels), desc="checking and timing", unit="case", leave=False, disable=None) as progress:
+            for make_model, listed in jobs:
+                for row in runner.run(make_model(), listed):
+                    report["rows"].append(dataclasses.asdict(row))
+                    progress.write(_line(row, width))
+                    progress.update()
+        print(f"\nAll {len(labels)} cases passed: every row is within tolerance of float64. Two times are gate_up / down.")
+        if "costs" in suites:
+            report["costs"] = costs.measure(device)
+            print(*(f"{name}: {value:.4g}" for name, value in report["costs"].items()), sep="\n")
+    finally:
+        if args.json and (report["rows"] or "costs" in report):
+            args.json.write_text(json.dumps(report, indent=1) + "\n")
+
+
+def _check(args: argparse.Namespace, suites: list[str], device: torch.device) -> None:
+    if args.checkpoint and suites:
+        raise ValueError("--suite has its own shapes, so it cannot be combined with a checkpoint")
+    if not args.checkpoint and (args.layer is not None or args.ep != 1 or args.tp != 1):
+        raise ValueError("--layer, --ep and --tp need a checkpoint")
+    if device.type != "cuda" and (suites or args.against):
+        raise ValueError(f"{'--suite' if suites else '--against humming'} needs a GPU, and PyTorch finds none")
+    if args.against and not util.find_spec("humming"):
+        raise ValueError("--against humming needs the package humming-kernels")
+    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
+        raise ValueError(f"--json {args.json} must name a file in a folder that exists")
+
+
+def _seeded_jobs(suites: list[str], device: torch.device) -> list[_Job]:
+    on_gpu = device.type == "cuda"
+    chosen = [case for suite in suites for case in cases.SUITES.get(suite, [])]
+    by_shape: dict[cases.Shape, list[cases.Case]] = {}
+    for case in chosen if suites else cases.quick(cases.EP8 if on_gpu else cases.SMALL, on_gpu):
+        by_shape.setdefault(case.shape, []).append(case)
+    return [(functools.partial(random_model, shape, device), listed) for shape, listed in by_shape.items()]
+
+
+def _checkpoint_jobs(args: argparse.Namespace, device: torch.device) -> list[_Job]:
+    checkpoint = checkpoints.Checkpoint(args.checkpoint)
+    layer = checkpoints.first_layer(checkpoint) if args.layer is None else args.layer
+    options = checkpoints.read_layer(checkpoint, layer, (0, args.ep), (0, args.tp))
+    options.pop("expert_map", None)  # the cases route to local experts only
+    gate, up, down = (options.pop(name).to(device) for name in ("gate", "up", "down"))
+    gate_up = tetrad.QuantizedWeight(torch.cat([gate.codes, up.codes], 1), torch.cat([gate.scales, up.scales], 1), "int4")
+    experts, hidden, intermediate = down.shape
+    top_k = min(model_facts.setting(checkpoint, "num_experts_per_tok") or 8, experts)
+    shape = cases.Shape(f"{Path(args.checkpoint).name} #{layer}", experts, hidden, intermediate, top_k)
+    model = Model(shape, {"gate_up": gate_up, "down": down}, options)
+    return [(lambda: model, cases.quick(shape, device.type == "cuda"))]
+
+
+def _line(row: Row, width: int) -> str:
+    def times(name: str) -> str:
+        return f"{' / '.join(f'{us:.1f}' for us in row.us[name]):>20}"
+
+    us = sum(row.us["tetrad"])
+    rates = f"{row.bytes / us / 1e3:>8.4g}{row.flops / us / 1e6:>9.3g}{row.floor_us / us:>10.0%}"
+    rival = f"{times('humming')}{sum(row.us['humming']) / us:>9.2f}x" if "humming" in row.us else ""
+    return f"{row.case:<{width}}{row.error['tetrad']:>9.1e}{times('tetrad')}{rates}{rival}"

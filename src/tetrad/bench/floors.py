@@ -1,0 +1,46 @@
+"""What the hardware allows, measured in the same run: a plain read of the weights, and dense matrix multiplication."""
+
+import functools
+import struct
+from collections.abc import Callable
+from dataclasses import replace
+from importlib import resources
+
+import torch
+from torch import Tensor
+
+from tetrad import dispatch
+from tetrad.backends.cuda import programs
+from tetrad.backends.cuda.compiler import Program
+from tetrad.bench import timing
+from tetrad.target import Target
+
+
+def read_program() -> Program:
+    return Program("read", resources.files(__package__).joinpath("read.cuh").read_text("utf-8"), programs.headers())
+
+
+def _reader(device: torch.device) -> Callable[[Tensor], object]:
+    target = Target.of(device)
+    if dispatch.choose(target).name != "wgmma":
+        return lambda data: data.sum()
+    from tetrad.backends.cuda.driver import Device
+
+    launch = Device(device.index).load(read_program(), "read_bytes", 129 * 1024)
+    return lambda data: launch(target.sms, 1, struct.pack("PQ", data.data_ptr(), data.nbytes))
+
+
+class Floors:
+    def __init__(self, device: torch.device, method: timing.Method) -> None:
+        self._device, self._read = device, _reader(device)
+        # A read draws too little power to be slowed by a longer run.
+        self._read_method = replace(method, warmup_ms=min(method.warmup_ms, 25), measure_ms=min(method.measure_ms, 100))
+        self.read_us = functools.cache(self._time_read)
+        # CPUs without BF16 instructions emulate them, so the PyTorch backend's FP32 is their yardstick.
+        size, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (768, torch.float32)
+        a, b = torch.randn(2, size, size, dtype=dtype, device=device)
+        self.dense_tflops = 2e-6 * size**3 / timing.microseconds(lambda: a @ b.T, device, method)
+
+    def _time_read(self, size: int) -> float:
+        data = torch.empty(size // 8, dtype=torch.int64, device=self._device).random_()
+        return timing.microseconds(lambda: self._read(data), self._device, self._read_method)

@@ -1,0 +1,82 @@
+"""humming-kernels as a rival: the same weights, inputs and routing, with the tuning that it chooses itself."""
+
+import functools
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from humming.layer import HummingLayer
+from humming.tune import get_heuristics_config
+from torch import Tensor
+
+from tetrad import ops
+from tetrad.bench import triton_glue
+from tetrad.bench.cases import Case
+from tetrad.bench.workloads import Model, Workload
+
+_GEMM_TYPES = {"layer": "indexed", "indexed": "indexed", "masked": "grouped_masked", "contiguous": "grouped_contiguous"}
+
+
+class Humming:
+    name = "humming"
+
+    def __init__(self, model: Model, cases: list[Case]) -> None:
+        if model.options not in ({}, {"activation": "silu", "limit": None}):
+            raise ValueError("the Humming pipeline computes plain SwiGLU without biases, which this layer is not")
+        self._model, self._cases = model, cases
+        self._layer = functools.cache(self._make_layer)
+
+    def _make_layer(self, stage: str) -> Any:
+        weight = self._model.weights[stage]
+        experts, n, k = weight.shape
+        scheme = {"dtype": "uint4", "group_size": 32, "scale_dtype": "bfloat16"}
+        padding = {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128}
+        with weight.device:
+            layer = HummingLayer(n, k, scheme, num_experts=experts, torch_dtype=torch.bfloat16, **padding)
+        layer.weight.copy_(weight.codes.view(torch.int32))
+        layer.weight_scale.copy_(weight.scales)
+        layer.transform()
+        return layer
+
+    def _gemm(self, stage: str, case: Case) -> tuple[Callable[..., Tensor], int]:
+        """The GEMM and its tile height. Only the rows of its tuning table that some case uses are compiled."""
+        layer, kind = self._layer(stage), _GEMM_TYPES[case.form]
+        sizes = [other.expected_rows for other in self._cases if _GEMM_TYPES[other.form] == kind]
+        table = get_heuristics_config(layer.humming_config, gemm_type=kind)
+        table = [row for row in table if any(row[0] < size <= row[1] for size in sizes)]
+        block_m = next(tuning["block_shape"][0] for low, high, tuning in table if low < case.expected_rows <= high)
+        configs = {"compute_config": json.dumps({"gemm_type": kind}), "tuning_config": json.dumps(table)}
+        return functools.partial(layer, valid_shape_m=case.expected_rows, **configs), block_m
+
+    def prepare(self, work: Workload) -> Callable[[], object]:
+        """The call to time. It fills `work.out`."""
+        if work.stage == "layer":
+            return self._prepare_layer(work)
+        gemm, block_m = self._gemm(work.stage, work.case)
+        if work.case.form == "indexed":
+            return functools.partial(gemm, work.x, work.out, top_k=work.top_k, **_align(work, block_m))
+        offsets = torch.nn.functional.pad(work.counts.cumsum(0), (1, 0))
+        layout = work.counts if work.case.form == "masked" else offsets
+        return functools.partial(gemm, work.x, work.out, expert_layout=layout)
+
+    def _prepare_layer(self, work: Workload) -> Callable[[], object]:
+        """Tetrad's `align`, charged once; gate_up; a fused SwiGLU; down; a fused weighted sum."""
+        (gate_up, first_block), (down, second_block) = self._gemm("gate_up", work.case), self._gemm("down", work.case)
+        shape, routes = work.case.shape, work.ids.numel()
+        both, hidden, y = (work.x.new_empty(routes, n) for n in (2 * shape.intermediate, shape.intermediate, shape.hidden))
+        uncharged = None if second_block == first_block else _align(work, second_block)
+
+        def call() -> None:
+            routing = _align(work, first_block)
+            gate_up(work.x, both, top_k=shape.top_k, **routing)
+            triton_glue.swiglu(both, work.route_experts, hidden)
+            down(hidden, y, top_k=1, **(uncharged or routing))
+            triton_glue.weighted_sum(y, work.route_experts, work.router_weights, work.out)
+
+        return call
+
+
+def _align(work: Workload, block_m: int) -> dict[str, Tensor]:
+    tensors = ops.align(work.ids, work.case.shape.experts * work.case.ranks, block_m, work.expert_map)
+    return dict(zip(("sorted_ids", "expert_ids", "num_tokens_padded"), tensors, strict=True))

@@ -1,0 +1,35 @@
+"""Tetrad's side of the benchmark, through its public API."""
+
+import functools
+from collections.abc import Callable
+
+from tetrad import ops
+from tetrad.bench.workloads import Model, Workload
+from tetrad.experts import Experts
+from tetrad.packing import pack
+
+
+class Tetrad:
+    name = "tetrad"
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._packed = functools.cache(lambda stage: pack(model.weights[stage]))
+
+    @functools.cached_property
+    def _experts(self) -> Experts:
+        return Experts(*self._model.projections(), **self._model.options)
+
+    def prepare(self, work: Workload) -> Callable[[], object]:
+        """The call to time. It fills `work.out`."""
+        case, x, out = work.case, work.x, work.out
+        if case.form == "layer":
+            return functools.partial(self._experts, x, work.ids, work.router_weights, work.expert_map, out)
+        p = self._packed(work.stage)
+        if case.form == "contiguous":
+            return functools.partial(ops.grouped_contiguous, x, p, work.route_experts, out=out)
+        if case.form == "masked":
+            x, out = (rows.unflatten(0, (p.num_experts, -1)) for rows in (x, out))
+            return functools.partial(ops.grouped_masked, x, p, work.counts, out=out)
+        routing = ops.align(work.ids, p.num_experts, case.block_m)
+        return functools.partial(ops.indexed, x, p, *routing, top_k=work.top_k, block_m=case.block_m, out=out)

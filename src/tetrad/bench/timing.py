@@ -1,0 +1,40 @@
+"""How a call is timed."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    warmup_ms: int
+    measure_ms: int
+
+
+SUSTAINED = Method("sustained", 100, 700)  # long enough for a GPU to reach its power limit
+BURST = Method("burst", 5, 40)
+
+
+def microseconds(call: Callable[[], object], device: torch.device, method: Method) -> float:
+    """The mean time of a call. On a GPU: between CUDA events, with L2 flushed before each call."""
+    if device.type == "cuda":
+        from triton.testing import do_bench
+
+        return float(do_bench(call, warmup=method.warmup_ms, rep=method.measure_ms, return_mode="mean")) * 1e3
+    call()
+    start, calls = time.perf_counter(), 0
+    while calls == 0 or time.perf_counter() - start < method.measure_ms / 1e3:
+        call()
+        calls += 1
+    return (time.perf_counter() - start) / calls * 1e6
+
+
+def as_graph(call: Callable[[], object]) -> Callable[[], object]:
+    """A replay of `call`, which must have run once already."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay

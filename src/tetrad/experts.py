@@ -1,0 +1,166 @@
+"""The whole expert layer."""
+
+import torch
+from torch import Tensor
+
+from tetrad import activations, checks, operators, ops, packing
+from tetrad.packing import Matrix, PackedWeight
+from tetrad.routing import MAX_TOP_K
+from tetrad.weights import FLOATS, QuantizedWeight
+
+
+class Experts(torch.nn.Module):
+    """down(activation(gate(x), up(x))) for each route, weighted and summed per token. For inference only.
+
+    The weights are packed here, and no reference to them is kept. They move with `.to(device)`, but are left out of
+    `state_dict()`: their order is private, so load them from a checkpoint.
+
+    Args:
+        gate, up: [E, I, H]. `gate` is None for an ungated layer, which computes down(activation(up(x))).
+        down: [E, H, I].
+        activation: "silu", "gelu", "gelu_tanh", "relu2", "gpt_oss_swiglu" or "situ".
+        input_format: must be None: activations stay in BF16.
+        batch_invariant: a token's bits are the same in any batch, at any position. Small batches get slower.
+        limit: first cap the gate at `limit`, and clip up to [-limit, limit].
+        alpha, beta: the constants of "gpt_oss_swiglu" (1.702 and 1) or "situ" (4 and 25).
+        gate_bias, up_bias, down_bias: [E, I], [E, I] and [E, H].
+        expert_map: the default for `forward`.
+        device: where to pack; by default, where the weights are.
+    """
+
+    gate_up: Tensor
+    down: Tensor
+    expert_map: Tensor | None
+
+    def __init__(
+        self,
+        gate: QuantizedWeight | None,
+        up: QuantizedWeight,
+        down: QuantizedWeight,
+        *,
+        activation: str = "silu",
+        input_format: str | None = None,
+        batch_invariant: bool = False,
+        limit: float | None = None,
+        alpha: float | None = None,
+        beta: float | None = None,
+        gate_bias: Tensor | None = None,
+        up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        expert_map: Tensor | None = None,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        super().__init__()
+        if input_format is not None:
+            raise ValueError(f"input_format {input_format!r} is not supported: activations stay in BF16")
+        self.activation = activations.resolve(activation, gate is not None, limit, alpha, beta)
+        self.batch_invariant = bool(batch_invariant)
+        gemms = _matrices(gate, up, down, gate_bias, up_bias, down_bias)
+        self.num_experts, self.intermediate_size, self.hidden_size = up.shape
+        if expert_map is not None:
+            checks.tensor("expert_map", expert_map, ops.INT32, ("global experts",))
+
+        device = up.device if device is None else torch.device(device)
+        packed = [packing.allocate(matrices, device) for matrices in gemms]
+        _write(gemms, packed)
+        self._has_bias = packed[0].has_bias, packed[1].has_bias
+        self.register_buffer("gate_up", packed[0].data, persistent=False)
+        self.register_buffer("down", packed[1].data, persistent=False)
+        expert_map = None if expert_map is None else expert_map.to(device, copy=True)
+        self.register_buffer("expert_map", expert_map, persistent=False)
+
+    def forward(
+        self,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        expert_map: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """x [T, H] -> [T, H], with int32 or int64 `topk_ids` and `topk_weights` of shape [T, top_k].
+
+        `expert_map` is int32 [global experts], holding each one's local slot or -1. A route whose expert is
+        negative, too large or not local is skipped, and a token with no other route gives zeros. `out` may be `x`.
+        """
+        gate_up, expert_map = self.gate_up, self.expert_map if expert_map is None else expert_map
+        checks.tensor("x", x, ops.BF16, ("tokens", self.hidden_size), gate_up.device)
+        ops.check_top_k(topk_ids, expert_map, x)
+        checks.integer("top_k, the width of topk_ids,", topk_ids.shape[1], 1, MAX_TOP_K)
+        checks.tensor("topk_weights", topk_weights, FLOATS, topk_ids.shape, gate_up.device)
+        out = ops.output(out, x, x.shape)
+        operators.experts(x, gate_up, self.down, topk_ids, topk_weights, expert_map, out, *self._settings())
+        return out
+
+    def masked(self, x: Tensor, counts: Tensor, out: Tensor | None = None) -> Tensor:
+        """x [E, capacity, H] -> [E, capacity, H], unweighted. Rows past `counts[e]` are neither read nor written."""
+        checks.tensor("x", x, ops.BF16, (self.num_experts, "capacity", self.hidden_size), self.gate_up.device)
+        ops.check_counts(x, counts)
+        out = ops.output(out, x, x.shape)
+        operators.experts(x, self.gate_up, self.down, counts, None, None, out, *self._settings())
+        return out
+
+    def reload(
+        self,
+        gate: QuantizedWeight | None,
+        up: QuantizedWeight,
+        down: QuantizedWeight,
+        *,
+        gate_bias: Tensor | None = None,
+        up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+    ) -> None:
+        """Replace the weights in place, so that captured CUDA graphs use the new ones. On an error nothing changes."""
+        gemms = _matrices(gate, up, down, gate_bias, up_bias, down_bias)
+        shape = (self.num_experts, self.intermediate_size, self.hidden_size)
+        if up.shape != shape:
+            raise ValueError(f"up must have this layer's shape {list(shape)}, got {list(up.shape)}")
+        if (gate is not None) != self.activation.gated:
+            raise ValueError("gate must be None exactly if the layer was built without one")
+        if tuple(any(matrix.bias is not None for matrix in matrices) for matrices in gemms) != self._has_bias:
+            raise ValueError("gate_bias, up_bias and down_bias must be given for the same projections as at first")
+        first = PackedWeight(self.gate_up, self.intermediate_size * len(gemms[0]), self.hidden_size)
+        _write(gemms, [first, PackedWeight(self.down, self.hidden_size, self.intermediate_size)])
+
+    def _settings(self) -> tuple[int, bool, bool, bool, str, bool, float, float, float]:
+        return self.intermediate_size, *self._has_bias, self.batch_invariant, *self.activation
+
+    def extra_repr(self) -> str:
+        sizes = f"experts={self.num_experts}, hidden={self.hidden_size}, intermediate={self.intermediate_size}"
+        return f"{sizes}, format=int4, activation={self.activation.name}"
+
+
+def _matrices(
+    gate: QuantizedWeight | None,
+    up: QuantizedWeight,
+    down: QuantizedWeight,
+    gate_bias: Tensor | None,
+    up_bias: Tensor | None,
+    down_bias: Tensor | None,
+) -> list[list[Matrix]]:
+    """The checked matrices of the first GEMM and of the second."""
+    checks.instance("up", up, QuantizedWeight)
+    if len(up.shape) != 3:
+        raise ValueError(f"up must have shape [experts, intermediate, hidden], got {list(up.shape)}")
+    if gate is None and gate_bias is not None:
+        raise ValueError("gate_bias is given, but gate is None")
+    experts, intermediate, hidden = up.shape
+
+    def checked(name: str, weight: QuantizedWeight, bias: Tensor | None, n: int, k: int) -> Matrix:
+        checks.instance(name, weight, QuantizedWeight)
+        if weight.shape != (experts, n, k):
+            raise ValueError(f"{name} must have shape {[experts, n, k]} to match up, got {list(weight.shape)}")
+        if weight.device != up.device:
+            raise ValueError(f"{name} is on device {weight.device}, but up is on {up.device}")
+        if bias is not None:
+            checks.tensor(f"{name}_bias", bias, FLOATS, (experts, n))
+        return Matrix(name, weight, bias)
+
+    first = [] if gate is None else [checked("gate", gate, gate_bias, intermediate, hidden)]
+    first.append(checked("up", up, up_bias, intermediate, hidden))
+    return [first, [checked("down", down, down_bias, hidden, intermediate)]]
+
+
+def _write(gemms: list[list[Matrix]], packed: list[PackedWeight]) -> None:
+    factors = [packing.choose_factors(matrices) for matrices in gemms]  # whatever can fail, before the first write
+    for arguments in zip(gemms, factors, packed, strict=True):
+        packing.write(*arguments)

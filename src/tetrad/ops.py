@@ -1,0 +1,139 @@
+"""The single GEMMs and the routing sort. None waits for the GPU, and all can be captured in a CUDA graph.
+
+Each GEMM computes x @ W[expert].T from BF16 rows into BF16 rows, and leaves rows without an expert unwritten.
+Equal arguments always give equal bits. With `batch_invariant=True` a row's bits do not depend on the other rows either.
+"""
+
+import torch
+from torch import Tensor
+
+from tetrad import checks, operators
+from tetrad.packing import PackedWeight
+from tetrad.routing import MAX_BLOCK_M, MAX_EXPERTS, MAX_ROUTES, aligned_slots
+
+BF16 = (torch.bfloat16,)
+INT32 = (torch.int32,)
+
+
+def align(
+    topk_ids: Tensor, num_experts: int, block_m: int, expert_map: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Sort routes by expert into vLLM's (sorted_ids, expert_ids, num_tokens_padded), for `indexed`.
+
+    Route `token * top_k + slot` goes to expert `topk_ids[token, slot]`, or with `expert_map` [num_experts] to the
+    local expert found there. Routes whose expert is negative or too large are dropped. The sort is stable.
+    """
+    check_top_k(topk_ids, expert_map)
+    checks.integer("num_experts", num_experts, 1, MAX_EXPERTS)
+    checks.integer("block_m", block_m, 1, MAX_BLOCK_M)
+    if expert_map is not None:
+        checks.tensor("expert_map", expert_map, INT32, (num_experts,))
+    slots = aligned_slots(topk_ids.numel(), num_experts, block_m)
+    sorted_ids = topk_ids.new_empty(slots, dtype=torch.int32)
+    expert_ids, padded = sorted_ids.new_empty((slots + block_m - 1) // block_m), sorted_ids.new_empty(1)
+    operators.align(topk_ids, expert_map, num_experts, block_m, sorted_ids, expert_ids, padded)
+    return sorted_ids, expert_ids, padded
+
+
+def indexed(
+    x: Tensor,
+    p: PackedWeight,
+    sorted_ids: Tensor,
+    expert_ids: Tensor,
+    num_tokens_padded: Tensor,
+    *,
+    top_k: int,
+    block_m: int,
+    out: Tensor | None = None,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """x [M, K] -> [M * top_k, N], routed by the tensors of `align` or of vLLM's `moe_align_block_size`.
+
+    Route r reads row r // top_k and writes row r. `block_m` is the block size that the routing was made with. It does
+    not affect the tiling: an expert's adjacent blocks are merged. Within a block, padding must follow the routes.
+    """
+    _check_operands(x, p, "M")
+    checks.integer("top_k", top_k, 1, MAX_ROUTES)
+    checks.integer("block_m", block_m, 1, MAX_BLOCK_M)
+    checks.tensor("sorted_ids", sorted_ids, INT32, ("slots",), x.device)
+    checks.tensor("expert_ids", expert_ids, INT32, ("blocks",), x.device)
+    checks.tensor("num_tokens_padded", num_tokens_padded, INT32, None, x.device)
+    if num_tokens_padded.numel() != 1:
+        raise ValueError(f"num_tokens_padded must hold one number, got shape {list(num_tokens_padded.shape)}")
+    slots, blocks = sorted_ids.shape[0], expert_ids.shape[0]
+    if blocks < slots // block_m:
+        raise ValueError(f"expert_ids has {blocks} entries, too few for {slots} sorted_ids in blocks of block_m={block_m}")
+    check_routes("sorted_ids", slots, MAX_ROUTES + MAX_EXPERTS * MAX_BLOCK_M)
+    check_routes("x", x.shape[0] * top_k)
+    out = output(out, x, (x.shape[0] * top_k, p.n))
+    operators.indexed(x, p.data, sorted_ids, expert_ids, num_tokens_padded, top_k, block_m, bool(batch_invariant), out)
+    return out
+
+
+def grouped_contiguous(
+    x: Tensor, p: PackedWeight, m_indices: Tensor, *, out: Tensor | None = None, batch_invariant: bool = False
+) -> Tensor:
+    """x [M, K] -> [M, N]. `m_indices` [M] is each row's expert, or -1 on padding.
+
+    Any order is right, and it is fast when an expert's rows are adjacent. Runs need no alignment.
+    """
+    _check_operands(x, p, "M")
+    checks.tensor("m_indices", m_indices, INT32, (x.shape[0],), x.device)
+    check_routes("x", x.shape[0])
+    out = output(out, x, (x.shape[0], p.n))
+    operators.grouped_contiguous(x, p.data, m_indices, bool(batch_invariant), out)
+    return out
+
+
+def grouped_masked(
+    x: Tensor,
+    p: PackedWeight,
+    counts: Tensor,
+    *,
+    expected_m: int | None = None,
+    out: Tensor | None = None,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """x [E, capacity, K] -> [E, capacity, N], for the first `counts[e]` rows of each expert.
+
+    `expected_m` is accepted for callers that have the hint, and is not used: tiles follow the real counts.
+    """
+    checks.instance("p", p, PackedWeight)
+    _check_operands(x, p, p.num_experts, "capacity")
+    check_counts(x, counts)
+    if expected_m is not None:
+        checks.integer("expected_m", expected_m, 0, MAX_ROUTES)
+    out = output(out, x, (x.shape[0], x.shape[1], p.n))
+    operators.grouped_masked(x, p.data, counts, bool(batch_invariant), out)
+    return out
+
+
+def _check_operands(x: Tensor, p: PackedWeight, *leading: int | str) -> None:
+    checks.instance("p", p, PackedWeight)
+    checks.tensor("x", x, BF16, (*leading, p.k), p.device)
+
+
+def check_top_k(topk_ids: Tensor, expert_map: Tensor | None, x: Tensor | None = None) -> None:
+    tokens, device = ("tokens", None) if x is None else (x.shape[0], x.device)
+    checks.tensor("topk_ids", topk_ids, (torch.int32, torch.int64), (tokens, "top_k"), device)
+    check_routes("topk_ids", topk_ids.numel())
+    if expert_map is not None:
+        checks.tensor("expert_map", expert_map, INT32, ("global experts",), topk_ids.device)
+        checks.integer("the length of expert_map", expert_map.shape[0], 1, MAX_ROUTES)
+
+
+def check_counts(x: Tensor, counts: Tensor) -> None:
+    checks.tensor("counts", counts, INT32, (x.shape[0],), x.device)
+    check_routes("x", x.shape[0] * x.shape[1])
+
+
+def check_routes(name: str, routes: int, limit: int = MAX_ROUTES) -> None:
+    if routes > limit:
+        raise ValueError(f"{name} makes {routes} routed rows; the limit is {limit} in one call")
+
+
+def output(out: Tensor | None, x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if out is None:
+        return x.new_empty(shape)
+    checks.tensor("out", out, BF16, shape, x.device)
+    return out

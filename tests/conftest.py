@@ -1,0 +1,87 @@
+import platform
+import shutil
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tetrad import dispatch
+
+from emulator import Emulator
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=20, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+BACKENDS = ["pytorch", "emulated", pytest.param("wgmma", marks=pytest.mark.gpu)]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HOPPER:
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(scope="session")
+def emulator(tmp_path_factory):
+    if platform.system() != "Linux" or not shutil.which("g++"):
+        pytest.skip("the kernel emulator needs Linux and g++")
+    return Emulator(tmp_path_factory.mktemp("emulator"))
+
+
+@pytest.fixture
+def use_backend(request, monkeypatch):
+    """use_backend(name, sms) sends all calls to that backend, and returns the device for their tensors."""
+
+    def use(name, sms=None):
+        if name == "pytorch":
+            return torch.device("cpu")
+        device = torch.device("cuda:0" if name == "wgmma" else "cpu")
+        if name == "emulated":
+            backend = request.getfixturevalue("emulator").backend(sms or 6)
+            monkeypatch.setattr(dispatch, "backend", lambda _: backend)
+        elif sms:
+            monkeypatch.setattr(dispatch.backend(device), "_sms", sms)
+        return device
+
+    return use
+
+
+@pytest.fixture(params=BACKENDS)
+def device(request, use_backend):
+    """Runs a test on every backend."""
+    return use_backend(request.param)
+
+
+@pytest.fixture(params=BACKENDS[1:])
+def kernel(request):
+    """The name of each way to run the CUDA kernels, for use_backend."""
+    return request.param
+
+
+@pytest.fixture(params=[BACKENDS[0], BACKENDS[2]])
+def real_device(request, use_backend):
+    """For tests that are too large to emulate."""
+    return use_backend(request.param)
+
+
+@pytest.fixture(autouse=True)
+def poisoned_memory(request, monkeypatch):
+    """Every output and scratch buffer starts as 0xFF bytes: NaN as floats, -1 as integers."""
+    if "unpoisoned" in request.fixturenames:
+        return
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(*args, **kwargs):
+        tensor = new_empty(*args, **kwargs)
+        if type(tensor) is torch.Tensor and tensor.numel():
+            tensor.view(torch.uint8).fill_(0xFF)
+        return tensor
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+@pytest.fixture
+def unpoisoned():
+    """Turns poisoned_memory off, for tests that trace or count operations."""

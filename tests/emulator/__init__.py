@@ -1,0 +1,47 @@
+"""Runs the CUDA kernels' own source on the CPU, behind the real launchers, so that CI tests them without a GPU."""
+
+import ctypes
+import itertools
+import re
+import subprocess
+from pathlib import Path
+
+from tetrad.backends.cuda.launchers import Wgmma
+
+HERE = Path(__file__).parent
+FLAGS = ["-std=c++20", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-w"]
+CHECKS = ["-fsanitize=alignment,bounds,shift-exponent,integer-divide-by-zero", "-fsanitize-undefined-trap-on-error"]
+
+
+class Emulator:
+    def __init__(self, folder):
+        self.folder, self.libraries, self.seeds = folder, {}, itertools.count()
+
+    def backend(self, sms):
+        return Wgmma(self.load, sms)
+
+    def load(self, program, name, shared_bytes=0):
+        if program.name not in self.libraries:
+            self.libraries[program.name] = self.build(program)
+        kernel = getattr(self.libraries[program.name], f"run_{name}")
+
+        def launch(blocks, threads, argument):
+            assert blocks > 0 and threads % 32 == 0 and 0 < threads <= 1024
+            assert kernel(blocks, threads, next(self.seeds), argument), f"{name} deadlocked"
+
+        return launch
+
+    def build(self, program):
+        files = dict(program.headers) | {name: (HERE / name).read_text() for name in ("ptx.cuh", "cuda.h")}
+        files |= {"wgmma.cuh": "", "main.cpp": program.source}
+        included = files["routing.cuh"] + files["combine.cuh"] if program.name == "routing" else program.source
+        for name, struct in re.findall(r"__global__ .*\) (\w+)\(const (?:__grid_constant__ )?(\w+) args", included):
+            files["main.cpp"] += (
+                f'extern "C" int run_{name}(unsigned blocks, unsigned threads, unsigned seed, const {struct}* args) '
+                f"{{ return emulator::run(blocks, threads, seed, [=] {{ {name}(*args); }}); }}\n"
+            )
+        for name, text in files.items():
+            (self.folder / name).write_text(text)
+        library = self.folder / f"{program.name}.so"
+        subprocess.run(["g++", *FLAGS, *CHECKS, "main.cpp", "-o", library], cwd=self.folder, check=True)
+        return ctypes.CDLL(str(library))

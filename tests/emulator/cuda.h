@@ -1,0 +1,131 @@
+// Just enough of CUDA to run the kernels' own source on a CPU. Threads are fibers; blocks run one after another,
+// which also proves that no block needs another to be resident.
+#pragma once
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <functional>
+#include <vector>
+
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __shared__ static
+#define __align__(n) __attribute__((aligned(n)))
+
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(8) int2 { int x, y; };
+struct alignas(8) float2 { float x, y; };
+static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
+using std::max;
+using std::min;
+
+namespace emulator {
+
+struct Fiber {
+  ucontext_t context;
+  const unsigned char* watched;  // blocked while *watched == unwanted
+  unsigned char unwanted;
+  bool done;
+};
+
+static Fiber fibers[1024];
+static char stacks[1024][32768];
+static ucontext_t scheduler;
+static std::function<void()> kernel;
+alignas(1024) static char shared[227 * 1024];
+
+static void block_while(const unsigned char& watched, unsigned char unwanted) {
+  Fiber& fiber = fibers[threadIdx.x];
+  fiber.watched = &watched, fiber.unwanted = unwanted;
+  if (watched == unwanted) swapcontext(&fiber.context, &scheduler);
+  fiber.watched = nullptr;
+}
+
+struct Meeting {
+  unsigned arrived = 0;
+  unsigned char round = 0;
+
+  void join(unsigned threads) {
+    if (++arrived == threads) arrived = 0, ++round;
+    else block_while(round, round);
+  }
+};
+
+static Meeting of_block, named, of_warp[32];
+
+// Every lane's value.
+template <class T> const T* exchange(const T& mine) {
+  static T values[32][2][32];
+  Meeting& meeting = of_warp[threadIdx.x / 32];
+  T* all = values[threadIdx.x / 32][meeting.round % 2];
+  all[threadIdx.x % 32] = mine;
+  meeting.join(32);
+  return all;
+}
+
+// Returns false on a deadlock. Threads take turns in an order that `seed` varies.
+static bool run(unsigned blocks, unsigned threads, unsigned seed, std::function<void()> body) {
+  kernel = body, gridDim.x = blocks, blockDim.x = threads;
+  for (blockIdx.x = blocks; blockIdx.x-- > 0;) {
+    if (blockIdx.x == blocks - 1) memset(shared, 0xff, sizeof(shared));
+    of_block = named = {};
+    std::fill_n(of_warp, 32, Meeting{});
+    for (unsigned i = 0; i < threads; ++i) {
+      Fiber& fiber = fibers[i] = {};
+      getcontext(&fiber.context);
+      fiber.context.uc_stack = {.ss_sp = stacks[i], .ss_size = sizeof(stacks[i])}, fiber.context.uc_link = &scheduler;
+      makecontext(&fiber.context, [] { kernel(), fibers[threadIdx.x].done = true; }, 0);
+    }
+    for (unsigned left = threads; left;) {
+      bool stuck = true;
+      for (unsigned first = 0; first < threads; first += 32) {
+        const bool resting = (seed = seed * 1664525 + 1013904223) >> 30 == 0;
+        for (unsigned i = first; i < first + 32; ++i) {
+          Fiber& fiber = fibers[i];
+          if (fiber.done || (fiber.watched && *fiber.watched == fiber.unwanted)) continue;
+          stuck = false;
+          if (resting) break;
+          threadIdx.x = i;
+          swapcontext(&scheduler, &fiber.context);
+          left -= fiber.done;
+        }
+      }
+      if (stuck) return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace emulator
+
+inline void __syncthreads() { emulator::of_block.join(blockDim.x); }
+inline void __syncwarp() { emulator::exchange(0); }
+template <class T> T __shfl_sync(unsigned, T value, int lane) { return emulator::exchange(value)[lane & 31]; }
+inline int __shfl_up_sync(unsigned, int value, int by) { return emulator::exchange(value)[max((int)threadIdx.x % 32 - by, 0)]; }
+
+inline unsigned lanes_holding(const int* all, int value) {
+  unsigned lanes = 0;
+  for (int lane = 0; lane < 32; ++lane) lanes |= unsigned(all[lane] == value) << lane;
+  return lanes;
+}
+inline unsigned __match_any_sync(unsigned, int value) { return lanes_holding(emulator::exchange(value), value); }
+inline unsigned __ballot_sync(unsigned, bool value) { return lanes_holding(emulator::exchange<int>(value), 1); }
+inline bool __any_sync(unsigned lanes, bool value) { return __ballot_sync(lanes, value); }
+
+inline int __reduce_add_sync(unsigned, int value) {
+  const int* all = emulator::exchange(value);
+  int sum = 0;
+  for (int lane = 0; lane < 32; ++lane) sum += all[lane];
+  return sum;
+}
+
+inline int atomicAdd(int* at, int value) { return (*at += value) - value; }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+template <class T> T __ldcs(const T* at) { return *at; }

@@ -1,0 +1,99 @@
+// Stands in for kernels/ptx.cuh and the generated wgmma.cuh. Asynchronous instructions complete at once, so this
+// checks indexing and barrier protocols, but not fences or waits for wgmma.
+#pragma once
+#include "cuda.h"
+
+#define DEV inline
+
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+DEV char* dynamic_shared() { return emulator::shared; }
+DEV u32 shared_address(const void* pointer) { return (const char*)pointer - emulator::shared; }
+DEV uint4 load_shared(u32 at) { return *(const uint4*)(emulator::shared + at); }
+
+struct Barrier {
+  unsigned char phase, arrivals, pending;
+  int bytes;
+};
+
+DEV void update(u64& word, int arrivals, int bytes) {
+  Barrier& barrier = (Barrier&)word;
+  barrier.pending -= arrivals, barrier.bytes += bytes;
+  if (!barrier.pending && !barrier.bytes) barrier.phase ^= 1, barrier.pending = barrier.arrivals;
+}
+
+DEV void barrier_init(u64& word, unsigned char arrivals) { (Barrier&)word = {0, arrivals, arrivals, 0}; }
+DEV void barrier_arrive_expecting(u64& word, u32 bytes) { update(word, 1, bytes); }
+DEV void barrier_arrive_after_copies(u64& word) { update(word, 1, 0); }
+DEV void barrier_wait(u64& word, u32 parity) { emulator::block_while(((Barrier&)word).phase, parity); }
+DEV void barrier_arrive_once(u64& word) {
+  if (threadIdx.x % 32 == 0) update(word, 1, 0);
+}
+template <int THREADS> DEV void sync_threads_named() { emulator::named.join(THREADS); }
+
+DEV void copy_bulk(u32 to, const void* from, u32 bytes, u64& word, u64) {
+  memcpy(emulator::shared + to, from, bytes);
+  update(word, 0, -(int)bytes);
+}
+DEV void copy_16(u32 to, const void* from, bool zeros) { *(uint4*)(emulator::shared + to) = zeros ? uint4{} : *(const uint4*)from; }
+DEV int load_acquire(const int* at) { return *at; }
+DEV void add_release(int* at, int value) { *at += value; }
+
+DEV u64 policy_evict_first() { return 0; }
+DEV u64 policy_evict_normal() { return 0; }
+DEV void fence_async_proxy() {}
+DEV void wait_for_copies() {}
+DEV void prefetch(const void*) {}
+DEV void wait_for_previous_kernel() {}
+DEV void start_next_kernel() {}
+template <int> DEV void shrink_registers() {}
+template <int> DEV void grow_registers() {}
+DEV void wgmma_fence() {}
+DEV void wgmma_commit() {}
+template <int> DEV void wgmma_wait() {}
+template <class T> DEV void pin(T&) {}
+
+DEV float half_of(u32 pair, int half) { return __uint_as_float(pair >> half * 16 << 16); }
+
+DEV u32 round_pair(float low, float high) {
+  auto round = [](float value) {
+    const u32 bits = __builtin_bit_cast(u32, value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return round(low) | round(high) << 16;
+}
+
+// Exact in FP32 for the operands that the decode gives it, so it rounds once.
+DEV u32 fma_pair(u32 a, u32 b, u32 c) {
+  auto half = [&](int i) { return float((double)half_of(a, i) * half_of(b, i) + half_of(c, i)); };
+  return round_pair(half(0), half(1));
+}
+DEV u32 multiply_pair(u32 a, u32 b) { return fma_pair(a, b, 0x80008000); }
+DEV u32 low_twice(u32 a) { return (a & 0xffff) * 0x10001; }
+DEV u32 high_twice(u32 a) { return (a >> 16) * 0x10001; }
+DEV float at_most(float a, float b) { return a > b ? b : a; }
+DEV float at_least(float a, float b) { return a < b ? b : a; }
+DEV float fast_exp2(float a) { return exp2f(a); }
+DEV float fast_reciprocal(float a) { return 1 / a; }
+DEV float fast_tanh(float a) { return tanhf(a); }
+
+// The fragment layouts and the 128-byte swizzle are those of the PTX manual.
+inline void wgmma_of_width(int width, float* d, const u32 (&a)[4], u64 b, bool add) {
+  const int lane = threadIdx.x % 32;
+  const uint4* quad = emulator::exchange(uint4{a[0], a[1], a[2], a[3]}) + lane / 4 * 4;
+  float rows[2][16];
+  for (int i = 0; i < 32; ++i) rows[i / 16][i % 16] = half_of((&quad[i % 8 / 2].x)[i / 16 + i % 16 / 8 * 2], i % 2);
+  for (int i = 0; i < width / 2; ++i) {
+    const int token = i / 4 * 8 + lane % 4 * 2 + i % 2;
+    float sum = add ? d[i] : 0;
+    for (int k8 = 0; k8 < 2; ++k8) {
+      const u32 at = (b & 0x3fff) * 16 + token / 8 * (b >> 32 & 0x3fff) * 16 + token % 8 * 128 + k8 * 16;
+      const u16* x = (const u16*)(emulator::shared + (at ^ (at >> 7 & 7) << 4));
+      for (int k = 0; k < 8; ++k) sum += rows[i / 2 % 2][k8 * 8 + k] * half_of(x[k], 0);
+    }
+    d[i] = sum;
+  }
+}
+template <int WIDTH> DEV void wgmma(float* d, const u32 (&a)[4], u64 b, bool add) { wgmma_of_width(WIDTH, d, a, b, add); }

@@ -1,0 +1,76 @@
+"""The float64 truth, written without any of Tetrad's code."""
+
+import math
+
+import torch
+
+GEMM_TOLERANCE = 6e-3
+LAYER_TOLERANCE = 1.2e-2
+
+
+def values(w, expert):
+    codes, scales = w.codes[expert].long(), w.scales[expert].double()
+    columns = torch.arange(codes.shape[-1] * 2, device=codes.device)
+    pairs = codes[..., columns // 2]
+    return (torch.where(columns % 2 == 0, pairs % 16, pairs // 16) - 8) * scales[..., columns // 32]
+
+
+def gemm(x, w, route_experts, top_k=1):
+    """Rows whose expert is out of range are NaN."""
+    route_experts = route_experts.flatten()
+    y = torch.full((len(route_experts), w.codes.shape[1]), math.nan, dtype=torch.float64, device=x.device)
+    for expert in set(route_experts.unique().tolist()) & set(range(len(w.codes))):
+        routes = (route_experts == expert).nonzero().flatten()
+        y[routes] = x[routes // top_k].double() @ values(w, expert).T
+    return y
+
+
+def activate(name, a, b, limit=None, alpha=None, beta=None):
+    """`b` is None in an ungated layer."""
+    limit = limit or (7 if name == "gpt_oss_swiglu" else math.inf)
+    a, b = a.clamp(max=limit), 1 if b is None else b.clamp(-limit, limit)
+    if name == "gpt_oss_swiglu":
+        return a / (1 + torch.exp(-(alpha or 1.702) * a)) * (b + (1 if beta is None else beta))
+    if name == "situ":
+        alpha, beta = alpha or 4, beta or 25
+        return alpha * torch.tanh(a / alpha) / (1 + torch.exp(-a)) * beta * torch.tanh(b / beta)
+    weight = {
+        "silu": lambda: 1 / (1 + torch.exp(-a)),
+        "gelu": lambda: (1 + torch.erf(a / math.sqrt(2))) / 2,
+        "gelu_tanh": lambda: (1 + torch.tanh(math.sqrt(2 / math.pi) * (a + 0.044715 * a**3))) / 2,
+        "relu2": lambda: a * (a > 0),
+    }
+    return a * weight[name]() * b
+
+
+def routes(x, weights, ids, activation="silu", gate_bias=None, up_bias=None, down_bias=None, **constants):
+    """Each route's output [T, top_k, H], NaN where it is skipped."""
+    gate, up, down = weights
+    safe = ids.flatten().clamp(0, len(up.codes) - 1)
+
+    def project(rows, w, bias, top_k):
+        return gemm(rows, w, ids, top_k) + (0 if bias is None else bias[safe].double())
+
+    b = project(x, up, up_bias, ids.shape[1])
+    a, b = (b, None) if gate is None else (project(x, gate, gate_bias, ids.shape[1]), b)
+    return project(activate(activation, a, b, **constants), down, down_bias, 1).unflatten(0, ids.shape)
+
+
+def layer(x, weights, ids, router_weights, **options):
+    live = (ids >= 0) & (ids < len(weights[1].codes))
+    return torch.where(live[..., None], routes(x, weights, ids, **options) * router_weights[..., None], 0).sum(1)
+
+
+def assert_rows(actual, expected, tolerance=GEMM_TOLERANCE):
+    """Every row is close. A row that is NaN in `expected` must still be NaN: nothing may have written to it."""
+    assert actual.shape == expected.shape and actual.dtype == torch.bfloat16
+    actual, expected = actual.double().flatten(0, -2), expected.to(actual.device).double().flatten(0, -2)
+    dead = expected.isnan().any(1)
+    assert actual[dead].isnan().all(), "a row without a route was written"
+    errors = (actual - expected)[~dead].norm(dim=1)
+    wrong = ~(errors <= tolerance * expected[~dead].norm(dim=1))
+    assert not wrong.any(), f"{int(wrong.sum())} rows are wrong, first {(~dead).nonzero()[wrong][:8, 0].tolist()}"
+
+
+def assert_same_bits(a, b):
+    assert torch.equal(a.contiguous().view(torch.int16), b.contiguous().view(torch.int16))

@@ -1,0 +1,35 @@
+"""Every kernel on small, ragged problems, for compute-sanitizer to watch."""
+
+import torch
+
+import tetrad
+
+import oracle
+import samples
+
+
+def gpu(*values):
+    return [value.to("cuda") for value in values]
+
+
+for experts, hidden, intermediate, tokens in (4, 96, 32, 8), (2, 2080, 160, 3), (2, 160, 1056, 140):
+    weights, x = samples.layer_weights(experts, hidden, intermediate), samples.rows(tokens, hidden)
+    ids, router_weights = samples.routing(tokens, experts, 2)
+    ids[0, 0] = -1
+    bias, expert_map = samples.rows(experts, hidden), torch.arange(experts).int()
+    layer = tetrad.Experts(*weights, down_bias=bias).cuda()
+    y = layer(*gpu(x, ids, router_weights, expert_map))
+    oracle.assert_rows(y.cpu(), oracle.layer(x, weights, ids, router_weights, down_bias=bias), oracle.LAYER_TOLERANCE)
+
+    counts = samples.ints([tokens, 0, 1, tokens][-experts:])
+    grouped, counts, x, ids = gpu(x.repeat(experts, 1, 1), counts, x, ids)
+    layer.masked(grouped, counts)
+    for n in 65, 256:
+        p = tetrad.pack(samples.weight(experts, n, hidden)).to("cuda")
+        tetrad.grouped_masked(grouped, p, counts)
+        tetrad.grouped_contiguous(x, p, ids[:, 0].sort().values)
+        for block_m in 8, 100:
+            tetrad.indexed(x, p, *tetrad.align(ids, experts, block_m), top_k=2, block_m=block_m)
+
+torch.cuda.synchronize()
+print("all cases ran")

@@ -1,0 +1,55 @@
+"""A pretrained layer, on the hidden states and routing that real text gives it.
+
+Set TETRAD_GRANITE to a file name. If the file is missing, it is made from the model (a 2.7 GB download, which needs
+transformers). It can then be copied to a GPU machine that has no network.
+"""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import tetrad
+
+import oracle
+
+MODEL, LAYER, NAMES = "ibm-granite/granite-3.1-1b-a400m-instruct", 12, ("gate", "up", "down")
+
+# The opening of Herman Melville's Moby-Dick (1851).
+TEXT = (
+    "Call me Ishmael. Some years ago, never mind how long precisely, having little or no money in my purse, and "
+    "nothing particular to interest me on shore, I thought I would sail about a little and see the watery part of the "
+    "world. It is a way I have of driving off the spleen and regulating the circulation."
+)
+
+
+def record():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16, num_hidden_layers=LAYER + 1)
+    experts, tensors = model.model.layers[LAYER].block_sparse_moe.experts, {}
+    experts.register_forward_hook(
+        lambda _, inputs, y: tensors.update(zip(("x", "ids", "weights", "unquantized"), (*inputs, y), strict=True))
+    )
+    with torch.no_grad():
+        model(**AutoTokenizer.from_pretrained(MODEL)(TEXT, return_tensors="pt"))
+    for name, weight in zip(NAMES, (*experts.gate_up_proj.chunk(2, 1), experts.down_proj), strict=True):
+        w = tetrad.quantize(weight, "int4")
+        tensors |= {f"{name}.codes": w.codes, f"{name}.scales": w.scales}
+    return {name: tensor.contiguous() for name, tensor in tensors.items()}
+
+
+@pytest.mark.skipif("TETRAD_GRANITE" not in os.environ, reason="TETRAD_GRANITE is not set")
+def test_a_pretrained_layer(real_device):
+    path = Path(os.environ["TETRAD_GRANITE"])
+    if not path.exists():
+        save_file(record(), path)
+    saved = load_file(path, device=str(real_device))
+    weights = [tetrad.QuantizedWeight(saved[f"{name}.codes"], saved[f"{name}.scales"], "int4") for name in NAMES]
+    x, ids, router_weights = saved["x"], saved["ids"], saved["weights"]
+    y = tetrad.Experts(*weights)(x, ids, router_weights)
+    oracle.assert_rows(y, oracle.layer(x, weights, ids, router_weights), oracle.LAYER_TOLERANCE)
+    # Four bits cost each matrix about 10%. Mixing up gate and up, or the experts, would cost about 100%.
+    oracle.assert_rows(y, saved["unquantized"], 0.3)
