@@ -28,16 +28,21 @@ DEV void barrier_init(u64& word, unsigned char arrivals) { (Barrier&)word = {0, 
 DEV void barrier_arrive_expecting(u64& word, u32 bytes) { update(word, 1, bytes); }
 DEV void barrier_arrive_after_copies(u64& word) { update(word, 1, 0); }
 DEV void barrier_wait(u64& word, u32 parity) { emulator::block_while(((Barrier&)word).phase, parity); }
-DEV void barrier_arrive_once(u64& word) {
-  if (threadIdx.x % 32 == 0) update(word, 1, 0);
-}
+DEV void barrier_arrive(u64& word) { update(word, 1, 0); }
+DEV bool elect_lane() { return threadIdx.x % 32 == 0; }
 template <int THREADS> DEV void sync_threads_named() { emulator::named.join(THREADS); }
 
 DEV void copy_bulk(u32 to, const void* from, u32 bytes, u64& word, u64) {
   memcpy(emulator::shared + to, from, bytes);
   update(word, 0, -(int)bytes);
 }
-DEV void copy_16(u32 to, const void* from, bool zeros) { *(uint4*)(emulator::shared + to) = zeros ? uint4{} : *(const uint4*)from; }
+DEV void copy_16(u32 to, const void* from, bool zeros) {
+  *(uint4*)(emulator::shared + to) = zeros ? uint4{} : *(const uint4*)from;
+}
+template <class T> DEV void store_if(bool wanted, void* at, T value) {
+  if (wanted) *(T*)at = value;
+}
+template <class Byte> DEV Byte* row_address(Byte* base, u32 row, u32 stride) { return base + (u64)row * stride; }
 DEV int load_acquire(const int* at) { return *at; }
 DEV void add_release(int* at, int value) { *at += value; }
 

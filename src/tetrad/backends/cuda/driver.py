@@ -32,7 +32,7 @@ class Device:
 
     def _in_context(self, call: Any, *arguments: Any) -> Any:
         """The calling thread may be new, or have another device current."""
-        if driver.cuCtxGetCurrent()[1] == self._context:
+        if int(driver.cuCtxGetCurrent()[1]) == int(self._context):
             return _checked(call, *arguments)
         _checked(driver.cuCtxPushCurrent, self._context)
         try:

@@ -44,10 +44,9 @@ struct Rows {
   float4 bias;
 
   // Made before the main loop, which hides the loads.
-  DEV Rows(const Gemm& gemm, int expert, int slab, int split) {
-    first = slab / 2 * PANEL_ROWS + threadIdx.x % 128 / 4 * 4;
-    live = (1 << min(max(gemm.n - first, 0), 4)) - 1 & (split == 4 ? 3 << slab % 2 * 2 : 15);
-    const float* trailer = gemm.trailer(expert);
+  DEV Rows(const Gemm& gemm, const float* trailer, int slab, int split) {
+    first = (u32)slab / 2 * PANEL_ROWS + threadIdx.x % 128 / 4 * 4;
+    live = (1 << min(max(gemm.n - first, 0), 4)) - 1 & (split == 4 ? 3 << (slab & 1) * 2 : 15);
     factors = *(const float2*)trailer;
     bias = gemm.has_bias && live ? *(const float4*)(trailer + 32 + first) : float4{};
   }
@@ -55,31 +54,30 @@ struct Rows {
 
 // With VECTOR, the thread's rows are all live or all dead, and a token's features leave in one store.
 template <class Activation, bool GATED, bool VECTOR>
-DEV void store(const Accumulators& acc, const Rows& rows, const Gemm& gemm, const Tile& tile, int width, Constants c) {
+DEV void store(const Accumulators& acc, const Rows& rows, const Routes& routes, const GemmArgs& args, const Gemm& gemm, int width) {
   constexpr int FEATURES = GATED ? 2 : 4;
   char* out = gemm.out + rows.first / 4 * FEATURES * 2;
-  const u32 stride = gemm.out_stride;
+  const u32 stride = gemm.out_stride, limit = rows.live ? args.routes : 0;
 #pragma unroll
   for (int j = 0; j < WIDTHS; ++j) {
-    if (j * 8 == width) break;
-    const int2 pair = *(const int2*)(tile.to + j * 8 + threadIdx.x % 4 * 2);
+    if ((j == 1 || j % 2 == 0) && j > 0 && j * 8 >= width) break;
 #pragma unroll
     for (int t = 0; t < 2; ++t) {
-      const int i = j * 4 + t, row = t ? pair.y : pair.x;
+      const u32 i = j * 4 + t, row = routes.get(j, threadIdx.x % 4 * 2 + t);
       float v[4] = {fmaf(acc[0][i], rows.factors.x, rows.bias.x), fmaf(acc[0][i + 2], rows.factors.y, rows.bias.y),
                     fmaf(acc[1][i], rows.factors.x, rows.bias.z), fmaf(acc[1][i + 2], rows.factors.y, rows.bias.w)};
 #pragma unroll
-      for (int f = 0; f < FEATURES; ++f) v[f] = activate<Activation, GATED>(v + f * (4 / FEATURES), c);
+      for (int f = 0; f < FEATURES; ++f) v[f] = activate<Activation, GATED>(v + f * (4 / FEATURES), args.constants);
       const uint2 rounded = {round_pair(v[0], v[1]), round_pair(v[2], v[3])};
-      char* to = out + (u64)(u32)row * stride;
+      char* to = row_address(out, row, stride);
       if constexpr (VECTOR && GATED) {
-        if (row >= 0 && rows.live) *(u32*)to = rounded.x;
+        store_if(row < limit, to, rounded.x);
       } else if constexpr (VECTOR) {
-        if (row >= 0 && rows.live) *(uint2*)to = rounded;
+        store_if(row < limit, to, rounded);
       } else {
 #pragma unroll
         for (int f = 0; f < FEATURES; ++f)
-          if (row >= 0 && rows.live >> f * (4 / FEATURES) & 1) ((u16*)to)[f] = (f < 2 ? rounded.x : rounded.y) >> f % 2 * 16;
+          store_if(row < limit && rows.live >> f * (4 / FEATURES) & 1, to + 2 * f, u16((f < 2 ? rounded.x : rounded.y) >> f % 2 * 16));
       }
     }
   }

@@ -26,33 +26,37 @@ static_assert(2 * CONSUMER_REGISTERS + PRODUCER_REGISTERS == 3 * 168, "the block
 template <int GEMMS, class Activation, bool GATED>
 DEV void consume(const GemmArgs& args) {
   const int group = uniform(threadIdx.x / 128);
-  Accumulators acc = {};
   Ring ring;
-  for (TileQueue queue;; queue.pop()) {
-    const Tile& tile = queue.front();
-    const int width = uniform(tile.width);
-    if (!width) return;
-    const int split = uniform(tile.split), which = GEMMS == 1 ? 0 : uniform(tile.gemm);
-    const int slab = tile.slab + (split == 1 ? group * 2 : 0);
+  for (ItemQueue queue;; queue.pop()) {
+    const Item item = queue.front();
+    if (!item.count) return;
+    const int width = item.width(), split = item.split, which = GEMMS == 1 ? 0 : item.gemm;
     const Gemm& gemm = args.gemms[which];
-    const Rows rows(gemm, tile.expert, slab, split);
-
-    multiply(acc, ring, group, split, uniform(tile.steps), width);
-    if (split > 1) reduce_split(acc, ring, group, split, width);
-    warp_arrive(ring.empty());
-    if (split > 1 && group == 1) continue;
-
+    const float* trailer = gemm.trailer(item.expert);
     const bool vector = split < 4 && gemm.n % 4 == 0;
-    if (which == GEMMS - 1) {
-      if (vector) store<identity, false, true>(acc, rows, gemm, tile, width, {});
-      else store<identity, false, false>(acc, rows, gemm, tile, width, {});
-    } else {
-      if (vector) store<Activation, GATED, true>(acc, rows, gemm, tile, width, args.constants);
-      else store<Activation, GATED, false>(acc, rows, gemm, tile, width, args.constants);
+    const Routes routes(args, item);
+    int stored = 0;  // slabs
+
+    for (int first = item.slab; first < item.end_slab; first += item.tile_slabs()) {
+      const int slab = first + (split == 1 ? group * 2 : 0);
+      const Rows rows(gemm, trailer, slab, split);
+      Accumulators acc;
+      with_width(width, [&]<int WIDTH>() { multiply<WIDTH>(acc, ring, group, split, item.steps); });
+      if (split > 1) reduce_split(acc, ring, group, split, width);
+      warp_arrive(ring.empty());
+      if (slab >= item.end_slab || (split > 1 && group == 1)) continue;
+
+      if (which == GEMMS - 1) {
+        if (vector) store<identity, false, true>(acc, rows, routes, args, gemm, width);
+        else store<identity, false, false>(acc, rows, routes, args, gemm, width);
+      } else {
+        if (vector) store<Activation, GATED, true>(acc, rows, routes, args, gemm, width);
+        else store<Activation, GATED, false>(acc, rows, routes, args, gemm, width);
+        stored += split == 4 ? 1 : 2;
+      }
       __syncwarp();
-      if (lane_index() == 0 && slab < 2 * gemm.panels())  // counts slabs, once per warp
-        add_release(&args.plan->chunks()[tile.chunk].finished, split == 4 ? 1 : 2);
     }
+    if (stored && elect_lane()) add_release(&args.plan->chunks()[item.chunk].finished, stored);
   }
 }
 
@@ -61,12 +65,13 @@ DEV void run_gemms(const GemmArgs& args) {
   Shared& shared = shared_memory();
   const int warp = uniform(threadIdx.x / 32);
   if (lane_index() == 0) {  // one per warp, because the lanes of a warp would take turns
+#pragma unroll 1
     for (int i = warp; i < STAGES; i += GEMM_THREADS / 32) {
       barrier_init(shared.landed[i], GATHER_THREADS);
       barrier_init(shared.full[i], 2);
       barrier_init(shared.empty[i], CONSUMER_THREADS / 32);
     }
-    if (warp < TILE_SLOTS) barrier_init(shared.listed[warp], 1), barrier_init(shared.retired[warp], GEMM_THREADS / 32 - 1);
+    if (warp < ITEM_SLOTS) barrier_init(shared.listed[warp], 1), barrier_init(shared.retired[warp], GEMM_THREADS / 32 - 1);
   }
   fence_async_proxy();
   __syncthreads();

@@ -22,66 +22,73 @@ DEV u32 word(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 
 // wgmma's descriptor for token rows of 128 swizzled bytes, 1024 bytes per 8 rows, from an address divided by 16.
 DEV u64 token_descriptor(u32 sixteenths) { return 1ull << 62 | 64ull << 32 | sixteenths; }
 
-constexpr int MODE = 1;
-constexpr int BATCH = 2;
+constexpr int NARROW = 32;
+constexpr int WIDE_BATCH = 4;
+constexpr int NOMUL = 0;
 
-// Leaves the last stage unreleased.
+// A batch is decoded while the one before it is multiplied. No wgmma is left running at the end of an iteration:
+// with this many loops, ptxas would then serialise them all. The last stage is left unreleased.
 template <int WIDTH>
-DEV void multiply(Accumulators& acc, Ring& ring, int group, int split, int steps) {
-  const int thread = threadIdx.x % 128;
-  const u32 my_codes = group * 2 * PIECE_BYTES + thread * 16, my_scales = group * 2 * PIECE_BYTES + PIECE_CODES + thread / 4 * 16;
+DEV void multiply(Accumulators& acc, Ring& ring, int group, u32 split, int steps) {
+  constexpr int BATCH = WIDTH <= NARROW ? 2 : WIDE_BATCH, BATCHES = 8 / BATCH;  // in 16 columns
+  pin(split);  // or what follows is computed for all 16 widths ahead of the loop over tiles, and spills
+  const u32 thread = threadIdx.x % 128, my_pieces = group * 2 * PIECE_BYTES;
+  const u32 my_codes = my_pieces + thread * 16, my_scales = my_pieces + PIECE_CODES + thread / 4 * 16;
   u32 my_tokens[2];
 #pragma unroll
-  for (int slab = 0; slab < 2; ++slab) my_tokens[slab] = (STAGE_WEIGHTS + (group * 2 + slab) * split / 4 * WIDTH * 256) / 16;
+  for (u32 slab = 0; slab < 2; ++slab) my_tokens[slab] = STAGE_WEIGHTS / 16 + (group * 2 + slab) * split / 4 * WIDTH * 16;
 
-  u32 a[2][BATCH][2][4];
-#pragma unroll 1
-  for (int step = 0;;) {
-    u64& previous = ring.empty();
-    ring.advance(stage_bytes(WIDTH, split));
+  uint4 scales[2], codes[2][2];  // [slab], [64 columns][slab]
+  u32 a[8][2][4];                // [16 columns][slab]
+  auto fetch = [&](bool next) {
+    if (next) ring.advance(stage_bytes(WIDTH, split));
     barrier_wait(ring.full(), ring.parity());
-    const u32 stage = ring.address();
-    uint4 codes[2], scales[2];
 #pragma unroll
-    for (int k0 = 0; k0 < 8; k0 += BATCH) {
-      auto& fragments = a[k0 / BATCH % 2];
-#pragma unroll
-      for (int slab = 0; slab < 2; ++slab) {
-        if (k0 == 0) scales[slab] = load_shared(stage + my_scales + slab * PIECE_BYTES);
-        if (k0 % 4 == 0) codes[slab] = load_shared(stage + my_codes + slab * PIECE_BYTES + k0 / 4 * (PIECE_CODES / 2));
-      }
-#pragma unroll
-      for (int i = 0; i < BATCH * 2; ++i) {
-        const int k = k0 + i / 2, slab = i % 2;
-        decode_int4(word(codes[slab], k % 4), word(scales[slab], k / 2), fragments[i / 2][slab]);
-#pragma unroll
-        for (u32& part : fragments[i / 2][slab]) pin(part);
-      }
-      wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < BATCH * 2; ++i) {
-        const int k = k0 + i / 2, slab = i % 2;
-        const u64 tokens = token_descriptor(stage / 16 + my_tokens[slab] + k / 4 * WIDTH * 8 + k % 4 * 2);
-        wgmma<WIDTH>(acc[slab], fragments[i / 2][slab], tokens, k > 0 || step > 0);
-      }
-      wgmma_commit();
-      if (MODE == 0 || (MODE == 1 && k0 + BATCH == 8)) wgmma_wait<0>();
-      else wgmma_wait<1>();
-      if (MODE == 2 && k0 == 0 && step > 0) warp_arrive(previous);
+    for (int i = 0; i < 4; ++i) {
+      const u32 piece = ring.address() + i % 2 * PIECE_BYTES;
+      if (i < 2) scales[i] = load_shared(piece + my_scales);
+      codes[i / 2][i % 2] = load_shared(piece + my_codes + i / 2 * (PIECE_CODES / 2));
     }
-    if (++step == steps) break;
-    if (MODE != 2) warp_arrive(ring.empty());
-  }
-  if (MODE == 2) wgmma_wait<0>();
+  };
+  auto decode = [&](int batch) {
+#pragma unroll
+    for (int i = batch * BATCH * 2; i < (batch + 1) * BATCH * 2; ++i) {
+      const int k = i / 2, slab = i % 2;
+      decode_int4(word(codes[k / 4][slab], k % 4), word(scales[slab], k / 2), a[k][slab]);
+#pragma unroll
+      for (u32& part : a[k][slab]) pin(part);
+    }
+  };
+  auto issue = [&](int batch, bool first_step) {
+    wgmma_fence();
+#pragma unroll
+    for (int i = batch * BATCH * 2; i < (batch + 1) * BATCH * 2; ++i) {
+      const int k = i / 2, slab = i % 2;
+      const u32 tokens = ring.address() / 16 + my_tokens[slab] + k / 4 * WIDTH * 8 + k % 4 * 2;
+      if (!NOMUL) wgmma<WIDTH>(acc[slab], a[k][slab], token_descriptor(tokens), k > 0 || !first_step);
+    }
+    wgmma_commit();
+  };
+
+  // A narrow tile is bound by the decode, so it starts on the next stage while this one drains.
+  // After the last stage it reads that one again, which keeps the loop free of branches.
+  if (WIDTH <= NARROW) fetch(true), decode(0);
+  int step = 0;
+#pragma unroll 1
+  do {
+    if (WIDTH > NARROW) fetch(true), decode(0);
+#pragma unroll
+    for (int batch = 0; batch < BATCHES; ++batch) {
+      issue(batch, step == 0);
+      if (batch > 0) wgmma_wait<1>();
+      if (batch + 1 < BATCHES) decode(batch + 1);
+    }
+    u64& finished = ring.empty();
+    ++step;
+    if (WIDTH <= NARROW) fetch(step < steps), decode(0);
+    wgmma_wait<0>();
+    warp_arrive(finished, step < steps);
+  } while (step < steps);
 #pragma unroll
   for (int i = 0; i < WIDTH; ++i) pin(acc[i % 2][i / 2]);
-}
-
-// Branches to the main loop of this width, by bisection.
-template <int LOW = 1, int HIGH = WIDTHS>
-DEV void multiply(Accumulators& acc, Ring& ring, int group, int split, int steps, int width) {
-  constexpr int MIDDLE = (LOW + HIGH) / 2;
-  if constexpr (LOW == HIGH) multiply<LOW * 8>(acc, ring, group, split, steps);
-  else if (width <= MIDDLE * 8) multiply<LOW, MIDDLE>(acc, ring, group, split, steps, width);
-  else multiply<MIDDLE + 1, HIGH>(acc, ring, group, split, steps, width);
 }

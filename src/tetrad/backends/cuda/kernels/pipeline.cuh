@@ -13,7 +13,7 @@ struct Gemm {
   u64 expert_bytes;
   u32 x_stride, out_stride;  // bytes
   int n, k;
-  int top_k;  // route r reads row r / top_k of x, and writes row r of out
+  u32 top_k;  // route r reads row r / top_k of x, and writes row r of out
   int has_bias;
 
   DEV int panels() const { return ceil_div(n, PANEL_ROWS); }
@@ -32,63 +32,91 @@ struct GemmArgs {
   Constants constants;
 };
 
-// A chunk's tokens times 4 / split slabs. A stage always holds four pieces, one per accumulator of the two consumers:
-// four slabs at one depth, two slabs at two depths, or one slab at four. So one main loop serves every split.
-struct __align__(16) Tile {
-  int width;  // tokens, rounded up to 8; 0 ends the kernel
+// A unit of work: one chunk times a few adjacent tiles. A tile is 4 / split slabs. A stage always holds four pieces,
+// one per accumulator of the two consumers: four slabs at one depth, two slabs at two depths, or one slab at four.
+// So one main loop serves every split.
+struct __align__(16) Item {
+  int count;  // tokens; 0 ends the kernel
+  int first;  // slot
+  int chunk, expert, gemm;
   int split;
-  int steps;  // stages
-  int slab;   // the first
-  int gemm, chunk, expert;
-  __align__(16) int from[MAX_WIDTH];  // each token's row of x and of out, or -1
-  int to[MAX_WIDTH];
+  int steps;           // stages per tile
+  int slab, end_slab;  // of all its tiles
+  int stages;
+
+  DEV int width() const { return (count + 7) & ~7; }
+  DEV int tile_slabs() const { return 4 >> split / 2; }
 };
 
 constexpr int STAGE_WEIGHTS = 4 * PIECE_BYTES;
-constexpr int RING_BYTES = 220 * 1024;
+constexpr int RING_BYTES = 225 * 1024;
 constexpr int STAGES = 16;     // barrier pairs, more than the ring ever holds stages
-constexpr int TILE_SLOTS = 6;  // enough tiles of two stages to keep the ring full
+constexpr int ITEM_SLOTS = 2;  // items a block may hold: more would prefetch further, and balance worse
 constexpr int GATHER_THREADS = 64, CONSUMER_THREADS = 256;
 
 struct Shared {
   char ring[RING_BYTES];
-  Tile tiles[TILE_SLOTS];
-  u64 landed[STAGES], full[STAGES], empty[STAGES], listed[TILE_SLOTS], retired[TILE_SLOTS];
+  Item items[ITEM_SLOTS];
+  u32 x_rows[GATHER_THREADS / 32][MAX_WIDTH];  // each gatherer warp's own copy
+  u64 landed[STAGES], full[STAGES], empty[STAGES], listed[ITEM_SLOTS], retired[ITEM_SLOTS];
 };
 
 DEV Shared& shared_memory() { return *(Shared*)dynamic_shared(); }
 DEV int lane_index() { return threadIdx.x % 32; }
 
-// Tells the compiler that all lanes agree, so that the value can live in a uniform register.
+// Lane 0's value. The compiler then knows that all lanes agree, and can keep it in a uniform register.
 DEV int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 
 // Here and elsewhere, a __syncwarp() follows what only some lanes do. Without it ptxas takes the enclosing loop for
 // divergent, and computes addresses and wgmma descriptors per thread: a quarter more instructions in the main loop.
-DEV void warp_arrive(u64& barrier) {
+DEV void warp_arrive(u64& barrier, bool wanted = true) {
   __syncwarp();
-  barrier_arrive_once(barrier);
+  if (elect_lane() & wanted) barrier_arrive(barrier);
   __syncwarp();
 }
 
-// A warp's position in the queue of tiles.
-struct TileQueue {
-  int slot = 0, parity = 0;
+// Calls body.operator()<width>(), found by bisection. The narrowest tiles are the shortest, so they go first.
+template <int LOW = 1, int HIGH = WIDTHS, class Body>
+DEV void with_width(int width, Body body) {
+  constexpr int MIDDLE = LOW <= 2 ? LOW : (LOW + HIGH) / 2;
+  if constexpr (LOW == HIGH) body.template operator()<LOW * 8>();
+  else if (width <= MIDDLE * 8) with_width<LOW, MIDDLE>(width, body);
+  else with_width<MIDDLE + 1, HIGH>(width, body);
+}
 
-  DEV const Tile& front() const {
-    barrier_wait(shared_memory().listed[slot], parity);
-    return shared_memory().tiles[slot];
-  }
-  DEV void pop() { warp_arrive(shared_memory().retired[slot]), advance(); }
+// A warp's position in the queue of items.
+struct ItemQueue {
+  u32 index = 0;
 
-  DEV Tile& back() const {
-    barrier_wait(shared_memory().retired[slot], parity ^ 1);
-    return shared_memory().tiles[slot];
+  DEV Item front() const {
+    barrier_wait(shared_memory().listed[index % ITEM_SLOTS], index / ITEM_SLOTS % 2);
+    return shared_memory().items[index % ITEM_SLOTS];
   }
-  DEV void push() { warp_arrive(shared_memory().listed[slot]), advance(); }
+  DEV void pop() { warp_arrive(shared_memory().retired[index++ % ITEM_SLOTS]); }
 
-  DEV void advance() {
-    if (++slot == TILE_SLOTS) slot = 0, parity ^= 1;
+  DEV void wait_for_room() const { barrier_wait(shared_memory().retired[index % ITEM_SLOTS], ~(index / ITEM_SLOTS) % 2); }
+  DEV void push(const Item& item) {
+    if (lane_index() == 0) shared_memory().items[index % ITEM_SLOTS] = item;
+    warp_arrive(shared_memory().listed[index++ % ITEM_SLOTS]);
   }
+};
+
+constexpr u32 NO_ROW = ~0u;
+
+// An item's routes, spread over a warp: token t is in of_lane[t / 32] of lane t % 32. Padding is out of range.
+struct Routes {
+  u32 of_lane[MAX_WIDTH / 32];
+
+  DEV Routes(const GemmArgs& args, const Item& item) {
+#pragma unroll
+    for (int i = 0; i < MAX_WIDTH / 32; ++i) {
+      const int token = i * 32 + lane_index(), slot = item.first + token;
+      of_lane[i] = token < item.count ? slot : NO_ROW;
+      if (token < item.count && args.sorted_ids) of_lane[i] = args.sorted_ids[slot];
+    }
+  }
+  // Of token 8 * eighth + offset.
+  DEV u32 get(int eighth, int offset) const { return __shfl_sync(ALL_LANES, of_lane[eighth / 4], eighth % 4 * 8 + offset); }
 };
 
 // A stage is four pieces, then 2 * split blocks of [width tokens][64 columns] in wgmma's 128-byte swizzle.

@@ -28,10 +28,8 @@ DEV void barrier_init(u64& barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals) : "memory");
 }
 
-// One arrival for the whole warp, which must call it together.
-DEV void barrier_arrive_once(u64& barrier) {
-  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0];}"
-               ::"r"(shared_address(&barrier)) : "memory");
+DEV void barrier_arrive(u64& barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
 
 DEV void barrier_arrive_expecting(u64& barrier, u32 bytes) {
@@ -56,6 +54,13 @@ template <int THREADS> DEV void sync_threads_named() { asm volatile("bar.sync 1,
 DEV void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Global memory
+
+// base + row * stride in one instruction, which the compiler does not find by itself.
+template <class Byte> DEV Byte* row_address(Byte* base, u32 row, u32 stride) {
+  Byte* address;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "r"(stride), "l"(base));
+  return address;
+}
 
 DEV u64 policy_evict_first() {
   u64 policy;
@@ -84,6 +89,19 @@ DEV void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEV void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
+DEV void store_if(bool wanted, void* at, u16 value) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u16 [%1], %2;}" ::"r"((u32)wanted), "l"(at), "h"(value));
+}
+
+DEV void store_if(bool wanted, void* at, u32 value) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2;}" ::"r"((u32)wanted), "l"(at), "r"(value));
+}
+
+DEV void store_if(bool wanted, void* at, uint2 value) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.u32 [%1], {%2, %3};}"
+               ::"r"((u32)wanted), "l"(at), "r"(value.x), "r"(value.y));
+}
+
 DEV int load_acquire(const int* at) {
   int value;
   asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
@@ -99,7 +117,14 @@ DEV void add_release(int* at, int value) {
 DEV void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEV void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
-// Warpgroups
+// Warps and warpgroups
+
+// True in one lane of the warp, which must call it together.
+DEV bool elect_lane() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
 
 template <int COUNT> DEV void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEV void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }

@@ -59,7 +59,7 @@ struct CountsArgs {
   int experts, capacity;
 };
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS) plan_counts(const CountsArgs args) {
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) plan_counts(const CountsArgs args) {
   wait_for_previous_kernel();
   start_next_kernel();
   for (int base = 0, listed = 0; base < args.experts; base += blockDim.x) {
@@ -93,7 +93,7 @@ DEV int live_prefix(const int* ids, int size, int routes) {
   return live;
 }
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS) plan_blocks(const BlocksArgs args) {
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) plan_blocks(const BlocksArgs args) {
   __shared__ int starts[MAX_THREADS + 1];  // the first block of each run in this batch of runs, and of the next
   const int thread = threadIdx.x, threads = blockDim.x;
   wait_for_previous_kernel();
@@ -161,7 +161,7 @@ struct SortArgs {
   int routes, block_m, slots;
 };
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS) sort_routes(const SortArgs args) {
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) sort_routes(const SortArgs args) {
   __shared__ int cursor[MAX_EXPERTS];  // first the routes before this block's slice, then the slot of the next one
   __shared__ int later[MAX_EXPERTS];
   const int thread = threadIdx.x, threads = blockDim.x, lane = thread % 32, experts = args.top_k.experts;

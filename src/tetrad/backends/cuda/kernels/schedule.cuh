@@ -12,7 +12,6 @@
 constexpr int LEVELS = 3;
 constexpr int ITEM_STEPS = 8;       // stages in a whole item, at least: they cover the latency of the next claim
 constexpr int SPLIT_STEPS = 4;      // stages in a split tile, at least: they pay for its reduction
-constexpr int EARLY = 0;
 constexpr int HALVES_PERCENT = 100;  // where the halves and the quarters start, in percent of a wave from the end
 constexpr int QUARTERS_PERCENT = 50;
 constexpr int FIRST_GEMM_WAVES = 3;  // beyond this, the second GEMM's items even out the end of the first
@@ -31,64 +30,46 @@ DEV void schedule(const GemmArgs& args) {
   int split = args.may_split ? 1 << level : 1;
   while (split > 1 && gemm.depth() < split * SPLIT_STEPS) split /= 2;
   const int steps = ceil_div(gemm.depth(), split), tiles = ceil_div(gemm.panels() * split, 2);
-  const int span = ceil_div(ITEM_STEPS >> level, steps), items = ceil_div(tiles, span);  // tiles per item, items per chunk
+  const int span = ceil_div(ITEM_STEPS >> level, steps);  // tiles per item
+  const u32 items = ceil_div(tiles, span);                 // per chunk
   const int whole_items = __shfl_sync(ALL_LANES, items, which * LEVELS);
-  const int wanted = ceil_div(sms * (level == 1 ? HALVES_PERCENT : QUARTERS_PERCENT), 100 * whole_items);
+  u32 wanted = ceil_div(sms * (level == 1 ? HALVES_PERCENT : QUARTERS_PERCENT), 100 * whole_items);
+  pin(wanted);
 
   wait_for_previous_kernel();
   Plan* plan = args.plan;
-  int ticket = lane == 0 ? atomicAdd(&plan->ticket, 1) : 0;
+  auto claim = [&] { return elect_lane() ? atomicAdd(&plan->ticket, 1) : 0; };
+  int ticket = claim();
   const int tails = plan->tail[min(lane, ANY_WIDTH)];
-  prefetch(plan->chunks());
   const int chunks = __shfl_sync(ALL_LANES, tails, ANY_WIDTH), work = chunks * whole_items;
   const bool idle = split == 2 ? work <= 2 * sms : 2 * work <= sms;
   const int tokens = idle ? MAX_SPLIT_TOKENS : split == 2 ? BUSY_HALVES : BUSY_QUARTERS;
   const int narrow = __shfl_sync(ALL_LANES, tails, split == 1 ? ANY_WIDTH : tokens / split / 8);
   const bool refine = which == GEMMS - 1 || work < FIRST_GEMM_WAVES * sms;
-  const int first_chunk = level == 0 ? 0 : chunks - (refine ? min(wanted, narrow) : 0);
+  const int first_chunk = level == 0 ? 0 : chunks - (refine ? min((int)wanted, narrow) : 0);
   const int next_chunk = __shfl_sync(ALL_LANES, first_chunk, lane + 1);
   const int size = lane < GEMMS * LEVELS ? ((level == LEVELS - 1 ? chunks : next_chunk) - first_chunk) * items : 0;
   const int stop = warp_running_sum(size);
 
-  TileQueue queue;
+  const int start = stop - size, slabs = 4 >> split / 2, end_slab = 2 * gemm.panels();
+
+  ItemQueue queue;
   for (LoaderRing ring;;) {
-    ticket = uniform(ticket);
+    ticket = __reduce_add_sync(ALL_LANES, ticket);
     const int owner = __popc(__ballot_sync(ALL_LANES, ticket >= stop));
     if (owner == 32) break;
+    const u32 mine = ticket - start, chunk_offset = mine / items;
+    const int tile = (mine - chunk_offset * items) * span, count = min(span, tiles - tile);
     auto owners = [&](int value) { return __shfl_sync(ALL_LANES, value, owner); };
-    const int item = max(ticket - (stop - size), 0), index = owners(first_chunk + item / items);
-    const int first_tile = owners(item % items * span), end_tile = min(first_tile + owners(span), owners(tiles));
-    const int tile_split = owners(split), tile_steps = owners(steps), tile_gemm = owner / LEVELS;
+    const int index = owners(first_chunk + chunk_offset);
     const Chunk chunk = plan->chunks()[index];
-    const bool early = EARLY && (end_tile - first_tile) * tile_steps <= EARLY;
-    if (early && lane == 0) ticket = atomicAdd(&plan->ticket, 1);
-
-    int routes[MAX_WIDTH / 32];
-#pragma unroll
-    for (int i = 0; i < MAX_WIDTH / 32; ++i) {
-      const int token = i * 32 + lane, slot = chunk.first + token;
-      routes[i] = token >= chunk.count ? -1 : args.sorted_ids ? args.sorted_ids[slot] : slot;
-    }
-    for (int t = first_tile; t < end_tile; ++t) {
-      Tile& tile = queue.back();
-      const int slab = t * (4 >> tile_split / 2);
-#pragma unroll
-      for (int i = 0; i < MAX_WIDTH / 32; ++i) {
-        const bool live = (u32)routes[i] < args.routes;
-        tile.from[i * 32 + lane] = live ? (int)((u32)routes[i] / args.gemms[tile_gemm].top_k) : -1;
-        tile.to[i * 32 + lane] = live ? routes[i] : -1;
-      }
-      if (lane == 0) {
-        tile.width = ceil_div(chunk.count, 8) * 8, tile.split = tile_split, tile.steps = tile_steps, tile.slab = slab;
-        tile.gemm = tile_gemm, tile.chunk = index, tile.expert = chunk.expert;
-      }
-      queue.push();
-      load_weights(ring, args.gemms[tile_gemm], chunk, slab, tile_split, tile_steps);
-    }
-    if (!early && lane == 0) ticket = atomicAdd(&plan->ticket, 1);
+    const Item item = {chunk.count, chunk.first, index, chunk.expert, owner >= LEVELS, owners(split), owners(steps),
+                       owners(tile * slabs), owners(min((tile + count) * slabs, end_slab)), owners(count * steps)};
+    queue.push(item);
+    load_weights(ring, args.gemms[item.gemm], item, chunk.shared);
+    queue.wait_for_room();
+    ticket = claim();
     __syncwarp();
   }
-  Tile& last = queue.back();
-  if (lane == 0) last.width = 0;
-  queue.push();
+  queue.push({});
 }
