@@ -16,7 +16,7 @@ PANEL_ROWS = 128
 PIECE_COLUMNS = 128
 PIECE_CODES = 4096
 PIECE_BYTES = 4608
-FACTOR_BYTES = 128  # two floats, padded so that every expert starts on a cache line
+FACTOR_BYTES = 128  # 16 copies of two floats: threads load their own, and every expert starts on a cache line
 
 
 @dataclass(frozen=True)
@@ -84,9 +84,9 @@ def expert_bytes(n: int, k: int, has_bias: bool) -> int:
 
 
 def sections(data: Tensor, n: int, k: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Views of packed experts [E, bytes]: the pieces, the factors [E, row parity], and the bias [E, N or 0]."""
+    """Views of packed experts [E, bytes]: the pieces, the factors [E, copy, row parity], and the bias [E, N or 0]."""
     panels, depth = grid(n, k)
     size = panels * depth * 2 * PIECE_BYTES
     trailer = data[:, size:].view(torch.float32)
     bias = trailer[:, FACTOR_BYTES // 4 :][:, :n]
-    return data[:, :size].unflatten(1, (panels, depth, 2, PIECE_BYTES)), trailer[:, :2], bias
+    return data[:, :size].unflatten(1, (panels, depth, 2, PIECE_BYTES)), trailer[:, : FACTOR_BYTES // 4].unflatten(1, (-1, 2)), bias

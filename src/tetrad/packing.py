@@ -59,7 +59,7 @@ class PackedWeight:
         for experts, rows in slices(self.num_experts, self.n, self.k):
             count = min(rows.stop, self.n) - rows.start
             stacked(codes)[experts, rows], stored = layouts.from_pieces(pieces[experts, _panels(rows)], count, self.k)
-            stacked(scales)[experts, rows] = stored.double() / _multipliers(factors[experts], count)
+            stacked(scales)[experts, rows] = stored.double() / _multipliers(factors[experts, 0], count)
         return QuantizedWeight(codes, scales, "int4")
 
 
@@ -132,7 +132,7 @@ def _factors(matrix: Matrix) -> Tensor:
 @torch.no_grad()
 def write(matrices: Sequence[Matrix], factors: Tensor, out: PackedWeight) -> None:
     pieces, out_factors, bias = layouts.sections(out.data, out.n, out.k)
-    out_factors.copy_(factors)
+    out_factors.copy_(factors[:, None])
     bias.zero_()
     for parity, matrix in enumerate(matrices):
         if matrix.bias is not None:
@@ -145,7 +145,7 @@ def write(matrices: Sequence[Matrix], factors: Tensor, out: PackedWeight) -> Non
     for experts, rows in _slices(matrices[0].weight, len(matrices)):
         codes = alternate([matrix.weight.codes for matrix in matrices], experts, rows)
         scales = alternate([matrix.weight.scales for matrix in matrices], experts, rows)
-        stored = scales.double() * _multipliers(out_factors[experts], scales.shape[1])
+        stored = scales.double() * _multipliers(out_factors[experts, 0], scales.shape[1])
         pieces[experts, _panels(rows)] = layouts.to_pieces(codes, stored.bfloat16())
 
 

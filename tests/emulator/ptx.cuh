@@ -29,6 +29,7 @@ DEV void barrier_arrive_expecting(u64& word, u32 bytes) { update(word, 1, bytes)
 DEV void barrier_arrive_after_copies(u64& word) { update(word, 1, 0); }
 DEV void barrier_wait(u64& word, u32 parity) { emulator::block_while(((Barrier&)word).phase, parity); }
 DEV void barrier_arrive(u64& word) { update(word, 1, 0); }
+DEV int lane_index() { return threadIdx.x % 32; }
 DEV bool elect_lane() { return threadIdx.x % 32 == 0; }
 template <int THREADS> DEV void sync_threads_named() { emulator::named.join(THREADS); }
 
@@ -50,6 +51,7 @@ DEV u64 policy_evict_first() { return 0; }
 DEV u64 policy_evict_normal() { return 0; }
 DEV void fence_async_proxy() {}
 DEV void wait_for_copies() {}
+DEV void prefetch_bulk(const void*, u32, u64) {}
 DEV void prefetch(const void*) {}
 DEV void wait_for_previous_kernel() {}
 DEV void start_next_kernel() {}

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _GEMM_THREADS = 384
 _COMBINE_THREADS = 128
 _NO_GEMM = (0,) * 10
+_NO_TOP_K = (0,) * 6
 
 
 class Wgmma:
@@ -65,7 +66,7 @@ class Wgmma:
             # Each expert may be followed by a run of padding.
             self._plan_blocks(1, _threads(max(2 * experts, blocks // 4)), argument)
         gemm = _gemm(x.data_ptr(), x.stride(0), p, out.data_ptr(), out.stride(0), top_k)
-        argument = arguments.GEMM.pack(*gemm, *_NO_GEMM, plan, sorted_ids, routes, not invariant, 0, 0, 0)
+        argument = arguments.GEMM.pack(*gemm, *_NO_GEMM, *_NO_TOP_K, plan, sorted_ids, routes, not invariant, 0, 0, 0)
         kernel(self._sms, _GEMM_THREADS, argument)
 
     def layer(
@@ -80,16 +81,16 @@ class Wgmma:
         kernel, (gate_up, down) = self._gemm_kernel(activation.name, activation.gated), weights
         tokens, experts = x.shape[0], down.num_experts
 
-        def gemms(plan: int, sorted_ids: int, top_k: int, hidden: int, y: int, y_stride: int) -> None:
+        def gemms(ids: tuple[Any, ...], plan: int, sorted_ids: int, top_k: int, hidden: int, y: int, y_stride: int) -> None:
             first = _gemm(x.data_ptr(), x.stride(0), gate_up, hidden, down.k, top_k)
             second = _gemm(hidden, down.k, down, y, y_stride, 1)
             rest = plan, sorted_ids, tokens * top_k, not invariant, activation.limit, activation.alpha, activation.beta
-            kernel(self._sms, _GEMM_THREADS, arguments.GEMM.pack(*first, *second, *rest))
+            kernel(self._sms, _GEMM_THREADS, arguments.GEMM.pack(*first, *second, *ids, *rest))
 
         if isinstance(routing, Masked):
             _scratch, (plan, hidden) = _allocate(x, _plan_bytes(experts, tokens), tokens * down.k * 2)
             self._plan_masked(routing, plan)
-            return gemms(plan, 0, 1, hidden, out.data_ptr(), out.stride(0))
+            return gemms(_NO_TOP_K, plan, 0, 1, hidden, out.data_ptr(), out.stride(0))
 
         ids, top_k = _top_k(routing[0], experts), routing[0].ids.shape[1]
         routes, vectors = tokens * top_k, down.n // 8
@@ -97,7 +98,7 @@ class Wgmma:
         _scratch, (plan, sorted_ids, hidden, y) = _allocate(x, *sizes)
         argument = arguments.SORT.pack(*ids, sorted_ids, plan, 0, 0, routes, 1, routes)
         self._sort(*self._sort_grid(routes, experts), argument)
-        gemms(plan, sorted_ids, top_k, hidden, y, down.n)
+        gemms(ids, plan, sorted_ids, top_k, hidden, y, down.n)
         argument = arguments.COMBINE.pack(*ids, routing[1].data_ptr(), y, out.data_ptr(), vectors, out.stride(0) // 8)
         self._combine(tokens * -(-vectors // _COMBINE_THREADS), _COMBINE_THREADS, argument)
 

@@ -2,7 +2,6 @@
 // features, or the gate and up values of two. So factor, bias and activation need no exchange between threads.
 #pragma once
 #include "multiply.cuh"
-#include "schedule.cuh"
 
 // Adds up the parts of a split tile in consumer 0, in a fixed order, through the token bytes of the last stage.
 // A quarter tile has one slab, and its sum ends up in both accumulators.
@@ -47,23 +46,31 @@ struct Rows {
   DEV Rows(const Gemm& gemm, const float* trailer, int slab, int split) {
     first = (u32)slab / 2 * PANEL_ROWS + threadIdx.x % 128 / 4 * 4;
     live = (1 << min(max(gemm.n - first, 0), 4)) - 1 & (split == 4 ? 3 << (slab & 1) * 2 : 15);
-    factors = *(const float2*)trailer;
+    factors = ((const float2*)trailer)[threadIdx.x % 16];
     bias = gemm.has_bias && live ? *(const float4*)(trailer + 32 + first) : float4{};
   }
 };
 
 // With VECTOR, the thread's rows are all live or all dead, and a token's features leave in one store.
-template <class Activation, bool GATED, bool VECTOR>
+template <class Activation, bool GATED, bool VECTOR, int WIDTH>
 DEV void store(const Accumulators& acc, const Rows& rows, const Routes& routes, const GemmArgs& args, const Gemm& gemm, int width) {
   constexpr int FEATURES = GATED ? 2 : 4;
   char* out = gemm.out + rows.first / 4 * FEATURES * 2;
   const u32 stride = gemm.out_stride, limit = rows.live ? args.routes : 0;
+  u32 to_rows[WIDTH / 4];
+  auto fetch_rows = [&](int from, int to) {  // well ahead of their use: a shuffle queues behind the stores
 #pragma unroll
-  for (int j = 0; j < WIDTHS; ++j) {
+    for (int i = from * 2; i < min(to, WIDTH / 8) * 2; ++i) pin(to_rows[i] = routes.get(i / 2, threadIdx.x % 4 * 2 + i % 2));
+  };
+  fetch_rows(0, 2);
+#pragma unroll
+  for (int j = 0; j < WIDTH / 8; ++j) {
     if ((j == 1 || j % 2 == 0) && j > 0 && j * 8 >= width) break;
+    if (j == 1) fetch_rows(2, 6);
+    if (j % 4 == 2) fetch_rows(j + 4, j + 8);
 #pragma unroll
     for (int t = 0; t < 2; ++t) {
-      const u32 i = j * 4 + t, row = routes.get(j, threadIdx.x % 4 * 2 + t);
+      const u32 i = j * 4 + t, row = to_rows[j * 2 + t];
       float v[4] = {fmaf(acc[0][i], rows.factors.x, rows.bias.x), fmaf(acc[0][i + 2], rows.factors.y, rows.bias.y),
                     fmaf(acc[1][i], rows.factors.x, rows.bias.z), fmaf(acc[1][i + 2], rows.factors.y, rows.bias.w)};
 #pragma unroll

@@ -19,6 +19,7 @@
 #include "epilogue.cuh"
 #include "schedule.cuh"
 
+constexpr int WARM = 1;
 constexpr int GEMM_THREADS = CONSUMER_THREADS + 128;
 constexpr int CONSUMER_REGISTERS = 224, PRODUCER_REGISTERS = 56;
 static_assert(2 * CONSUMER_REGISTERS + PRODUCER_REGISTERS == 3 * 168, "the block is launched with 168 a thread");
@@ -46,12 +47,14 @@ DEV void consume(const GemmArgs& args) {
       warp_arrive(ring.empty());
       if (slab >= item.end_slab || (split > 1 && group == 1)) continue;
 
+      // A layer's rows are whole groups, so only its quarter tiles leave value by value.
+      constexpr int SCALAR_WIDTH = GEMMS == 1 ? MAX_WIDTH : MAX_SPLIT_TOKENS / 4;
       if (which == GEMMS - 1) {
-        if (vector) store<identity, false, true>(acc, rows, routes, args, gemm, width);
-        else store<identity, false, false>(acc, rows, routes, args, gemm, width);
+        if (vector) store<identity, false, true, MAX_WIDTH>(acc, rows, routes, args, gemm, width);
+        else store<identity, false, false, SCALAR_WIDTH>(acc, rows, routes, args, gemm, width);
       } else {
-        if (vector) store<Activation, GATED, true>(acc, rows, routes, args, gemm, width);
-        else store<Activation, GATED, false>(acc, rows, routes, args, gemm, width);
+        if (vector) store<Activation, GATED, true, MAX_WIDTH>(acc, rows, routes, args, gemm, width);
+        else store<Activation, GATED, false, SCALAR_WIDTH>(acc, rows, routes, args, gemm, width);
         stored += split == 4 ? 1 : 2;
       }
       __syncwarp();
@@ -67,9 +70,9 @@ DEV void run_gemms(const GemmArgs& args) {
   if (lane_index() == 0) {  // one per warp, because the lanes of a warp would take turns
 #pragma unroll 1
     for (int i = warp; i < STAGES; i += GEMM_THREADS / 32) {
-      barrier_init(shared.landed[i], GATHER_THREADS);
-      barrier_init(shared.full[i], 2);
-      barrier_init(shared.empty[i], CONSUMER_THREADS / 32);
+      StageBarriers& stage = shared.stages[i];
+      barrier_init(stage.granted, 1), barrier_init(stage.landed, GATHER_THREADS);
+      barrier_init(stage.full, 2), barrier_init(stage.empty, CONSUMER_THREADS / 32);
     }
     if (warp < ITEM_SLOTS) barrier_init(shared.listed[warp], 1), barrier_init(shared.retired[warp], GEMM_THREADS / 32 - 1);
   }
@@ -84,6 +87,8 @@ DEV void run_gemms(const GemmArgs& args) {
     else if (warp == 9) relay_tokens();
     else gather_tokens(args);
   } else {
+    if (GEMMS == 2 && warp == 1 && WARM) warm_first_weights(args);
+    __syncwarp();
     grow_registers<CONSUMER_REGISTERS>();
     consume<GEMMS, Activation, GATED>(args);
   }

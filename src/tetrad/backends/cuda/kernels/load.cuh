@@ -1,90 +1,83 @@
 // Filling the ring: weights by bulk copies, token rows by a gather.
+// These warps share issue slots with the consumers, which have none to spare, so their loops are kept very short.
 #pragma once
 #include "pipeline.cuh"
 
-// Past the edge of the matrix, the last piece is repeated: its rows are not stored, or its columns meet zeros.
+// Past the edge of the matrix, an earlier piece is repeated: its rows are not stored, or its columns meet zeros.
+template <int SPLIT>
 DEV void load_weights(LoaderRing& ring, const Gemm& gemm, const Item& item, bool shared) {
+  constexpr int COPIES = SPLIT == 4 ? 4 : 2, BYTES = STAGE_WEIGHTS / COPIES, LEVEL_BYTES = 2 * PIECE_BYTES;
   const u64 policy = shared ? policy_evict_normal() : policy_evict_first();
-  const u32 depth = gemm.depth(), last_slab = 2 * gemm.panels() - 1, bytes = stage_bytes(item.width(), item.split);
-  const char* expert = gemm.expert(item.expert);
-  for (u32 slab = item.slab; slab < item.end_slab; slab += item.tile_slabs()) {
-    const char* from[4];
-#pragma unroll
-    for (u32 i = 0; i < 4; ++i) {
-      const u32 own = min(slab + (i & item.tile_slabs() - 1), last_slab);
-      from[i] = expert + (u64)(own / 2 * depth * 2 + own % 2) * PIECE_BYTES;
-    }
-    for (u32 level = 0; level < depth; level += item.split) {
+  const u32 panel_bytes = gemm.depth() * LEVEL_BYTES, bytes = stage_bytes(item.width(), SPLIT);
+  for (u32 slab = item.slab; slab < item.end_slab; slab += 4 / SPLIT) {
+    const char* from = gemm.expert(item.expert) + (u64)(slab / 2) * panel_bytes + slab % 2 * PIECE_BYTES;
+    const u32 next_panel = slab + 2 < item.end_slab ? panel_bytes : 0;
+#pragma unroll 1
+    for (int left = gemm.depth(); left > 0; left -= SPLIT, from += SPLIT * LEVEL_BYTES) {
       ring.acquire(bytes);
       if (elect_lane()) {
+        barrier_arrive(ring.granted());
         barrier_arrive_expecting(ring.full(), STAGE_WEIGHTS);
 #pragma unroll
-        for (u32 i = 0; i < 4; ++i)
-          copy_bulk(ring.address() + i * PIECE_BYTES, from[i] + min(level + i * item.split / 4, depth - 1) * 2 * PIECE_BYTES,
-                    PIECE_BYTES, ring.full(), policy);
+        for (int i = 0; i < COPIES; ++i) {
+          const u32 offset = SPLIT == 1 ? i * next_panel : i == 0 || i < left ? i * LEVEL_BYTES : 0;
+          copy_bulk(ring.address() + i * BYTES, from + offset, BYTES, ring.full(), policy);
+        }
       }
       __syncwarp();
     }
   }
 }
 
-// Eight threads copy 64 columns of a token. Padding tokens and columns past K become zeros.
-template <int SPLIT>
-DEV void gather(LoaderRing& ring, const Gemm& gemm, const Item& item, const u32* x_rows) {
-  const u32 thread = threadIdx.x % GATHER_THREADS, token = thread / 8, first_column = thread % 8 * 8;
+// Eight threads copy 64 columns of a token. Columns past K become zeros.
+template <int WIDTH>
+DEV void gather(Ring& ring, const Item& item, const Gemm& gemm, const u32 (&rows)[WIDTHS]) {
+  const u32 thread = threadIdx.x % GATHER_THREADS, token = thread / 8, split = item.split;
   const u32 swizzled = STAGE_WEIGHTS + token * 128 + (thread % 8 ^ token) * 16;
-  const u32 width = item.width(), stride = gemm.x_stride, columns = gemm.k;
+  const int last = (item.steps * split - 1) * PIECE_COLUMNS, mine = gemm.k - thread % 8 * 8;
+  int stages = item.stages, k = 0;
 #pragma unroll 1
-  for (u32 stage = 0, k = 0; stage < item.stages; ++stage) {
-    const char* x = gemm.x + (k + first_column) * 2;
-    u32 dead[2 * SPLIT];  // for each 64 columns, the first row number that gives zeros
+  do {
+    ring.advance(stage_bytes(WIDTH, split));
+    barrier_wait(ring.granted(), ring.parity());
+    u32 to = ring.address() + swizzled, parts = split;
+#pragma unroll 1
+    do {
+      const char* x = gemm.x + thread % 8 * 16 + k * 2u;
+      pin(x);
 #pragma unroll
-    for (int i = 0; i < 2 * SPLIT; ++i) pin(dead[i] = k + first_column + i * 64 < columns ? NO_ROW : 0);
-    k = k + SPLIT * PIECE_COLUMNS < columns ? k + SPLIT * PIECE_COLUMNS : 0;
-
-    ring.acquire(stage_bytes(width, SPLIT));
-    auto copy_rows = [&]<int COUNT>(u32 first) {
-      u32 rows[COUNT];
-#pragma unroll
-      for (int j = 0; j < COUNT; ++j) rows[j] = x_rows[first + j * 8 + token];
-#pragma unroll
-      for (int j = 0; j < COUNT; ++j) {
-#pragma unroll
-        for (int i = 0; i < 2 * SPLIT; ++i)
-          copy_16(ring.address() + swizzled + (i * width + first + j * 8) * 128, row_address(x, rows[j], stride) + i * 128,
-                  rows[j] >= dead[i]);
+      for (int i = 0; i < WIDTH / 8; ++i) {
+        const char* from = row_address(x, rows[i], 16);
+        copy_16(to + i * 1024, from, k >= mine);
+        copy_16(to + i * 1024 + WIDTH * 128, from + 128, k >= mine - 64);
       }
-    };
-    u32 first = 0;
-#pragma unroll 1
-    for (; SPLIT == 1 && first + 32 <= width; first += 32) copy_rows.template operator()<4>(first);
-#pragma unroll 1
-    for (; first < width; first += 8) copy_rows.template operator()<1>(first);
+      k = k == last ? 0 : k + PIECE_COLUMNS;  // each tile starts again at column 0
+      to += WIDTH * 256;
+    } while (WIDTH * 2 <= MAX_SPLIT_TOKENS && --parts);
     barrier_arrive_after_copies(ring.landed());
-  }
+  } while (--stages);
 }
 
 DEV void gather_tokens(const GemmArgs& args) {
-  u32* x_rows = shared_memory().x_rows[threadIdx.x % GATHER_THREADS / 32];
-  LoaderRing ring;
+  Ring ring;
   for (ItemQueue queue;;) {
     const Item item = queue.front();
     if (!item.count) return wait_for_copies();
     queue.pop();
     const Gemm& gemm = args.gemms[item.gemm];
-    const Routes routes(args, item);
+    // Padding reads row 0. Whatever is there reaches only the padding's own results.
+    Routes x_rows(args, item);
 #pragma unroll
-    for (int i = 0; i < MAX_WIDTH / 32; ++i)
-      x_rows[i * 32 + lane_index()] = routes.of_lane[i] < args.routes ? routes.of_lane[i] / gemm.top_k : NO_ROW;
-    __syncwarp();
+    for (u32& row : x_rows.of_lane) row = row < args.routes ? row / gemm.top_k * (gemm.x_stride / 16) : 0;
+    u32 rows[WIDTHS];  // offsets in units of 16 bytes, which is why x may span at most 64 GiB
+#pragma unroll
+    for (int i = 0; i < WIDTHS; ++i) rows[i] = x_rows.get(i, threadIdx.x % GATHER_THREADS / 8);
     // These rows come from items earlier in the queue, so blocks that are already running hold all of them.
     if (item.gemm == 1) {
       const int* finished = &args.plan->chunks()[item.chunk].finished;
       while (__any_sync(ALL_LANES, load_acquire(finished) < args.gemms[0].panels() * 2 * 4)) {}
     }
-    if (item.split == 1) gather<1>(ring, gemm, item, x_rows);
-    else if (item.split == 2) gather<2>(ring, gemm, item, x_rows);
-    else gather<4>(ring, gemm, item, x_rows);
+    with_width(item.width(), [&]<int WIDTH>() { gather<WIDTH>(ring, item, gemm, rows); });
   }
 }
 
@@ -98,10 +91,22 @@ DEV void relay_tokens() {
     queue.pop();
 #pragma unroll 1
     for (int stage = 0; stage < item.stages; ++stage) {
-      ++ring.index;
+      ring.count_stage();
       barrier_wait(ring.landed(), ring.parity());
       fence_async_proxy();
       warp_arrive(ring.full());
     }
   }
+}
+
+// With a token or two, nearly all active experts are needed at once, and the sort takes a good part of the call.
+// So while it runs, each block asks L2 for a share of the first weights of one route's expert.
+DEV void warm_first_weights(const GemmArgs& args) {
+  constexpr int MAX_ROUTES = 16, LEVELS_PER_BLOCK = 14;  // 16 MB on 132 SMs: what memory delivers in that time
+  if (!args.top_k.ids || args.routes > MAX_ROUTES || lane_index() >= LEVELS_PER_BLOCK) return;
+  const Gemm& gemm = args.gemms[0];
+  const int expert = args.top_k.expert(blockIdx.x % args.routes), unit = blockIdx.x / args.routes * LEVELS_PER_BLOCK + lane_index();
+  const u32 panel = unit % gemm.panels(), level = unit / gemm.panels();
+  if (expert >= 0 && level < gemm.depth())
+    prefetch_bulk(gemm.expert(expert) + (u64)(panel * gemm.depth() + level) * 2 * PIECE_BYTES, 2 * PIECE_BYTES, policy_evict_first());
 }

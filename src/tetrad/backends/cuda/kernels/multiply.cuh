@@ -40,6 +40,7 @@ DEV void multiply(Accumulators& acc, Ring& ring, int group, u32 split, int steps
 
   uint4 scales[2], codes[2][2];  // [slab], [64 columns][slab]
   u32 a[8][2][4];                // [16 columns][slab]
+  u64 tokens[2];
   auto fetch = [&](bool next) {
     if (next) ring.advance(stage_bytes(WIDTH, split));
     barrier_wait(ring.full(), ring.parity());
@@ -60,12 +61,16 @@ DEV void multiply(Accumulators& acc, Ring& ring, int group, u32 split, int steps
     }
   };
   auto issue = [&](int batch, bool first_step) {
+    if (batch == 0) {
+#pragma unroll
+      for (int slab = 0; slab < 2; ++slab)
+        pin(tokens[slab] = token_descriptor(ring.address() / 16 + my_tokens[WIDTH * 4 <= MAX_SPLIT_TOKENS ? slab : 0]));
+    }
     wgmma_fence();
 #pragma unroll
     for (int i = batch * BATCH * 2; i < (batch + 1) * BATCH * 2; ++i) {
       const int k = i / 2, slab = i % 2;
-      const u32 tokens = ring.address() / 16 + my_tokens[slab] + k / 4 * WIDTH * 8 + k % 4 * 2;
-      if (!NOMUL) wgmma<WIDTH>(acc[slab], a[k][slab], token_descriptor(tokens), k > 0 || !first_step);
+      if (!NOMUL) wgmma<WIDTH>(acc[slab], a[k][slab], tokens[slab] + k / 4 * WIDTH * 8 + k % 4 * 2, k > 0 || !first_step);
     }
     wgmma_commit();
   };

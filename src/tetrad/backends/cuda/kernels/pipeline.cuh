@@ -25,6 +25,7 @@ struct Gemm {
 
 struct GemmArgs {
   Gemm gemms[2];  // a layer's second GEMM reads what its first wrote
+  TopK top_k;     // of a layer, or zeros
   Plan* plan;
   const int* sorted_ids;  // the route in each slot; null: the slot's own number
   int routes;
@@ -49,20 +50,22 @@ struct __align__(16) Item {
 };
 
 constexpr int STAGE_WEIGHTS = 4 * PIECE_BYTES;
-constexpr int RING_BYTES = 225 * 1024;
+constexpr int RING_BYTES = 226 * 1024;
 constexpr int STAGES = 16;     // barrier pairs, more than the ring ever holds stages
 constexpr int ITEM_SLOTS = 2;  // items a block may hold: more would prefetch further, and balance worse
+constexpr int MAX_SPLIT_TOKENS = 192;  // tokens times split, at most: such a stage fits the ring three times
 constexpr int GATHER_THREADS = 64, CONSUMER_THREADS = 256;
+
+struct StageBarriers { u64 granted, landed, full, empty; };
 
 struct Shared {
   char ring[RING_BYTES];
   Item items[ITEM_SLOTS];
-  u32 x_rows[GATHER_THREADS / 32][MAX_WIDTH];  // each gatherer warp's own copy
-  u64 landed[STAGES], full[STAGES], empty[STAGES], listed[ITEM_SLOTS], retired[ITEM_SLOTS];
+  StageBarriers stages[STAGES];
+  u64 listed[ITEM_SLOTS], retired[ITEM_SLOTS];
 };
 
 DEV Shared& shared_memory() { return *(Shared*)dynamic_shared(); }
-DEV int lane_index() { return threadIdx.x % 32; }
 
 // Lane 0's value. The compiler then knows that all lanes agree, and can keep it in a uniform register.
 DEV int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
@@ -101,17 +104,16 @@ struct ItemQueue {
   }
 };
 
-constexpr u32 NO_ROW = ~0u;
-
 // An item's routes, spread over a warp: token t is in of_lane[t / 32] of lane t % 32. Padding is out of range.
 struct Routes {
   u32 of_lane[MAX_WIDTH / 32];
 
   DEV Routes(const GemmArgs& args, const Item& item) {
+    const int lane = lane_index();
 #pragma unroll
     for (int i = 0; i < MAX_WIDTH / 32; ++i) {
-      const int token = i * 32 + lane_index(), slot = item.first + token;
-      of_lane[i] = token < item.count ? slot : NO_ROW;
+      const int token = i * 32 + lane, slot = item.first + token;
+      of_lane[i] = token < item.count ? slot : ~0u;
       if (token < item.count && args.sorted_ids) of_lane[i] = args.sorted_ids[slot];
     }
   }
@@ -125,33 +127,41 @@ DEV u32 stage_bytes(int width, int split) { return STAGE_WEIGHTS + width * split
 // A warp's position in the ring. Stages take only the bytes they need, so it holds 4 of the widest or 11 of the
 // narrowest: tiles that are bound by memory get the deepest prefetch. Every warp computes the same positions.
 struct Ring {
-  u32 index = ~0u, begin = 0, end = 0;
+  static constexpr u32 ONE = sizeof(StageBarriers);
+  u32 index = -ONE;  // the stage's number, times ONE
+  u32 begin = 0, end = 0;
 
+  DEV void count_stage() { index += ONE; }
   DEV void advance(u32 bytes) {
     begin = end + bytes > RING_BYTES ? 0 : end;
     end = begin + bytes;
-    ++index;
+    count_stage();
   }
+  DEV static StageBarriers& barriers(u32 index) { return *(StageBarriers*)((char*)shared_memory().stages + index % (STAGES * ONE)); }
+  DEV static u32 parity(u32 index) { return index / (STAGES * ONE) % 2; }
+
   DEV u32 address() const { return shared_address(shared_memory().ring) + begin; }
-  DEV u64& landed() const { return shared_memory().landed[index % STAGES]; }
-  DEV u64& full() const { return shared_memory().full[index % STAGES]; }
-  DEV u64& empty() const { return shared_memory().empty[index % STAGES]; }
-  DEV u32 parity() const { return index / STAGES % 2; }
+  DEV u64& granted() const { return barriers(index).granted; }
+  DEV u64& landed() const { return barriers(index).landed; }
+  DEV u64& full() const { return barriers(index).full; }
+  DEV u64& empty() const { return barriers(index).empty; }
+  DEV u32 parity() const { return parity(index); }
 };
 
-// A loader's position. It also knows which stages may still be in use.
+// The weight loader's position. It also knows which stages may still be in use.
 struct LoaderRing : Ring {
-  u32 oldest = 0;  // all stages before this one are released
+  u32 oldest = 0;  // the index of the first stage that is not known to be released
   u32 lap = 0;     // RING_BYTES times the laps done; positions count on across laps
   u32 kept = 0;    // lane i keeps the position of stage i (mod 32)
+  const u32 lane = lane_index();
 
   // Moves to the next stage, and waits until the consumers have released whatever it overlaps.
   DEV void acquire(u32 bytes) {
     if (end + bytes > RING_BYTES) lap += RING_BYTES;
     advance(bytes);
-    if (lane_index() == index % 32) kept = lap + begin;
-    for (; lap + end - __shfl_sync(ALL_LANES, kept, oldest % 32) > RING_BYTES; ++oldest)
-      barrier_wait(shared_memory().empty[oldest % STAGES], oldest / STAGES % 2);
+    if (lane == index / ONE % 32) kept = lap + begin;
+    for (; lap + end - __shfl_sync(ALL_LANES, kept, oldest / ONE) > RING_BYTES; oldest += ONE)
+      barrier_wait(barriers(oldest).empty, parity(oldest));
   }
 };
 

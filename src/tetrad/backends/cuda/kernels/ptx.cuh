@@ -87,6 +87,10 @@ DEV void copy_16(u32 to, const void* from, bool zeros) {
 
 DEV void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+DEV void prefetch_bulk(const void* from, u32 bytes, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(policy));
+}
+
 DEV void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
 DEV void store_if(bool wanted, void* at, u16 value) {
@@ -119,6 +123,13 @@ DEV void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" 
 
 // Warps and warpgroups
 
+// Read anew at each call. Derived from threadIdx, it would occupy a register for the whole kernel.
+DEV int lane_index() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 // True in one lane of the warp, which must call it together.
 DEV bool elect_lane() {
   u32 elected;
@@ -135,7 +146,9 @@ template <int RUNNING> DEV void wgmma_wait() { asm volatile("wgmma.wait_group.sy
 
 // Emits nothing, but keeps the compiler from moving work on a register across the assembly around it.
 DEV void pin(u32& value) { asm volatile("" : "+r"(value)); }
+DEV void pin(u64& value) { asm volatile("" : "+l"(value)); }
 DEV void pin(float& value) { asm volatile("" : "+f"(value)); }
+DEV void pin(const char*& value) { asm volatile("" : "+l"(value)); }
 
 // Arithmetic. A u32 holds two BF16 values.
 

@@ -136,22 +136,6 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) plan_blocks(const B
 // Top-k form: a stable counting sort of the routes by local expert, for `align` or for a layer.
 // Blocks never talk to each other: each counts all routes, which is cheap, and places its own slice, which is not.
 
-struct TopK {
-  const void* ids;
-  const int* expert_map;  // null: ids are local
-  int wide;               // ids are int64
-  int known;              // valid ids are below this
-  int experts;            // local experts
-  int top_k;
-
-  // The local expert of a route, or -1.
-  DEV int expert(int route) const {
-    const long long id = wide ? ((const long long*)ids)[route] : ((const int*)ids)[route];
-    const int local = (u64)id >= (u64)known ? -1 : expert_map ? expert_map[id] : (int)id;
-    return (u32)local < experts ? local : -1;
-  }
-};
-
 struct SortArgs {
   TopK top_k;
   int* sorted_ids;

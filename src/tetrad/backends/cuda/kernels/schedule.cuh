@@ -10,7 +10,7 @@
 #include "load.cuh"
 
 constexpr int LEVELS = 3;
-constexpr int ITEM_STEPS = 8;       // stages in a whole item, at least: they cover the latency of the next claim
+constexpr int ITEM_STEPS = 16;      // stages in a whole item, at least: they cover the latency of the next claim
 constexpr int SPLIT_STEPS = 4;      // stages in a split tile, at least: they pay for its reduction
 constexpr int HALVES_PERCENT = 100;  // where the halves and the quarters start, in percent of a wave from the end
 constexpr int QUARTERS_PERCENT = 50;
@@ -20,7 +20,6 @@ constexpr int FIRST_GEMM_WAVES = 3;  // beyond this, the second GEMM's items eve
 // busy launch, and the most that fit the ring three times, for a launch whose SMs would otherwise idle.
 constexpr int BUSY_HALVES = 128;
 constexpr int BUSY_QUARTERS = 64;
-constexpr int MAX_SPLIT_TOKENS = 192;
 
 template <int GEMMS>
 DEV void schedule(const GemmArgs& args) {
@@ -66,7 +65,9 @@ DEV void schedule(const GemmArgs& args) {
     const Item item = {chunk.count, chunk.first, index, chunk.expert, owner >= LEVELS, owners(split), owners(steps),
                        owners(tile * slabs), owners(min((tile + count) * slabs, end_slab)), owners(count * steps)};
     queue.push(item);
-    load_weights(ring, args.gemms[item.gemm], item, chunk.shared);
+    if (item.split == 1) load_weights<1>(ring, args.gemms[item.gemm], item, chunk.shared);
+    else if (item.split == 2) load_weights<2>(ring, args.gemms[item.gemm], item, chunk.shared);
+    else load_weights<4>(ring, args.gemms[item.gemm], item, chunk.shared);
     queue.wait_for_room();
     ticket = claim();
     __syncwarp();
