@@ -1,12 +1,20 @@
 """The whole expert layer."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from tetrad import activations, checks, operators, ops, packing
+from tetrad import activations, checks, dispatch, operators, ops, packing
+from tetrad.backends import Layer, LayerCall
 from tetrad.packing import Matrix, PackedWeight
 from tetrad.routing import MAX_TOP_K
 from tetrad.weights import FLOATS, QuantizedWeight
+
+# Checking arguments and sizing launches takes longer than a small layer runs. Both depend only on a call's signature,
+# so they are done once for all the layers of a model.
+_known_calls: dict[object, LayerCall] = {}
+_MAX_KNOWN_CALLS = 4096
 
 
 class Experts(torch.nn.Module):
@@ -53,8 +61,7 @@ class Experts(torch.nn.Module):
         super().__init__()
         if input_format is not None:
             raise ValueError(f"input_format {input_format!r} is not supported: activations stay in BF16")
-        self.activation = activations.resolve(activation, gate is not None, limit, alpha, beta)
-        self.batch_invariant = bool(batch_invariant)
+        function = activations.resolve(activation, gate is not None, limit, alpha, beta)
         gemms = _matrices(gate, up, down, gate_bias, up_bias, down_bias)
         self.num_experts, self.intermediate_size, self.hidden_size = up.shape
         if expert_map is not None:
@@ -63,7 +70,8 @@ class Experts(torch.nn.Module):
         device = up.device if device is None else torch.device(device)
         packed = [packing.allocate(matrices, device) for matrices in gemms]
         _write(gemms, packed)
-        self._has_bias = packed[0].has_bias, packed[1].has_bias
+        sizes = self.num_experts, self.hidden_size, self.intermediate_size
+        self._layer = Layer(*sizes, packed[0].has_bias, packed[1].has_bias, bool(batch_invariant), function)
         self.register_buffer("gate_up", packed[0].data, persistent=False)
         self.register_buffer("down", packed[1].data, persistent=False)
         expert_map = None if expert_map is None else expert_map.to(device, copy=True)
@@ -82,13 +90,29 @@ class Experts(torch.nn.Module):
         `expert_map` is int32 [global experts], holding each one's local slot or -1. A route whose expert is
         negative, too large or not local is skipped, and a token with no other route gives zeros. `out` may be `x`.
         """
-        gate_up, expert_map = self.gate_up, self.expert_map if expert_map is None else expert_map
+        buffers: dict[str, Any] = self._buffers  # attribute access goes through Module.__getattr__, which is slow
+        gate_up, down = buffers["gate_up"], buffers["down"]
+        expert_map = buffers["expert_map"] if expert_map is None else expert_map
+        signature = None
+        if operators.is_plain_eager(x):
+            signature = _signature(self._layer, gate_up, x, topk_ids, topk_weights, expert_map, out)
+            if call := _known_calls.get(signature):
+                out = x.new_empty(x.shape) if out is None else out
+                call(x, gate_up, down, topk_ids, topk_weights, expert_map, out)
+                return out
+
         checks.tensor("x", x, ops.BF16, ("tokens", self.hidden_size), gate_up.device)
         ops.check_top_k(topk_ids, expert_map, x)
         checks.integer("top_k, the width of topk_ids,", topk_ids.shape[1], 1, MAX_TOP_K)
         checks.tensor("topk_weights", topk_weights, FLOATS, topk_ids.shape, gate_up.device)
         out = ops.output(out, x, x.shape)
-        operators.experts(x, gate_up, self.down, topk_ids, topk_weights, expert_map, out, *self._settings())
+        tensors = x, gate_up, down, topk_ids, topk_weights, expert_map, out
+        if signature is None:
+            operators.experts(*tensors, *self._settings())
+        elif call := operators.run_layer(self._layer, *tensors):
+            if len(_known_calls) >= _MAX_KNOWN_CALLS:
+                _known_calls.clear()
+            _known_calls[signature] = call
         return out
 
     def masked(self, x: Tensor, counts: Tensor, out: Tensor | None = None) -> Tensor:
@@ -114,19 +138,34 @@ class Experts(torch.nn.Module):
         shape = (self.num_experts, self.intermediate_size, self.hidden_size)
         if up.shape != shape:
             raise ValueError(f"up must have this layer's shape {list(shape)}, got {list(up.shape)}")
-        if (gate is not None) != self.activation.gated:
+        if (gate is not None) != self._layer.activation.gated:
             raise ValueError("gate must be None exactly if the layer was built without one")
-        if tuple(any(matrix.bias is not None for matrix in matrices) for matrices in gemms) != self._has_bias:
+        first, second = self._layer.gemms()
+        if [any(matrix.bias is not None for matrix in matrices) for matrices in gemms] != [first[2], second[2]]:
             raise ValueError("gate_bias, up_bias and down_bias must be given for the same projections as at first")
-        first = PackedWeight(self.gate_up, self.intermediate_size * len(gemms[0]), self.hidden_size)
-        _write(gemms, [first, PackedWeight(self.down, self.hidden_size, self.intermediate_size)])
+        _write(gemms, [PackedWeight(self.gate_up, *first), PackedWeight(self.down, *second)])
 
     def _settings(self) -> tuple[int, bool, bool, bool, str, bool, float, float, float]:
-        return self.intermediate_size, *self._has_bias, self.batch_invariant, *self.activation
+        layer = self._layer
+        return layer.intermediate, layer.gate_up_bias, layer.down_bias, layer.invariant, *layer.activation
 
     def extra_repr(self) -> str:
         sizes = f"experts={self.num_experts}, hidden={self.hidden_size}, intermediate={self.intermediate_size}"
-        return f"{sizes}, format=int4, activation={self.activation.name}"
+        return f"{sizes}, format=int4, activation={self._layer.activation.name}"
+
+
+def _signature(layer: Layer, gate_up: Tensor, *tensors: Tensor | None) -> object:
+    """All that the checks and launches of a call depend on, or None if an argument is not even a tensor."""
+    device = gate_up.device
+    facts: list[object] = [layer, dispatch.backend(device)]
+    for tensor in tensors:
+        if tensor is None:
+            facts.append(None)
+        elif type(tensor) is Tensor and tensor.device == device:
+            facts += tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % 16
+        else:
+            return None
+    return tuple(facts)
 
 
 def _matrices(

@@ -4,7 +4,6 @@ An expert is a run of pieces in the order [panel, depth, slab], then a trailer. 
 4096 bytes of codes and 512 of scales, each in the order in which a warpgroup's threads read them.
 """
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -75,7 +74,7 @@ def from_pieces(pieces: Tensor, n: int, k: int) -> tuple[Tensor, Tensor]:
 
 def grid(n: int, k: int) -> tuple[int, int]:
     """Panels and depth."""
-    return math.ceil(n / PANEL_ROWS), math.ceil(k / PIECE_COLUMNS)
+    return -(-n // PANEL_ROWS), -(-k // PIECE_COLUMNS)
 
 
 def expert_bytes(n: int, k: int, has_bias: bool) -> int:

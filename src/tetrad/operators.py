@@ -5,6 +5,7 @@ What depends on addresses and strides is settled here, because torch.compile doe
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
@@ -13,11 +14,17 @@ from torch import Tensor
 
 from tetrad import dispatch
 from tetrad.activations import Activation
+from tetrad.backends import Layer, LayerCall
 from tetrad.packing import PackedWeight
-from tetrad.routing import Contiguous, Indexed, Masked, TopK
+from tetrad.routing import MAX_INPUT_BYTES, Contiguous, Indexed, Masked, TopK
 
 _P = ParamSpec("_P")
 _MAX_STRIDE = 1 << 30
+
+
+def is_plain_eager(tensor: object) -> bool:
+    """False while anything traces or intercepts operators."""
+    return not torch.compiler.is_compiling() and type(tensor) is Tensor and not torch._C._len_torch_dispatch_stack()
 
 
 def _operator(*written: str) -> Callable[[Callable[_P, None]], Callable[_P, None]]:
@@ -29,7 +36,7 @@ def _operator(*written: str) -> Callable[[Callable[_P, None]], Callable[_P, None
 
         @functools.wraps(function)
         def call(first: Tensor, *rest: Any) -> None:
-            if torch.compiler.is_compiling() or type(first) is not Tensor or torch._C._len_torch_dispatch_stack():
+            if not is_plain_eager(first):
                 op(*[_without_gradient(value) for value in (first, *rest)])
             else:
                 function(first, *rest)  # type: ignore[call-arg, arg-type]
@@ -56,6 +63,7 @@ def _operands(x: Tensor, out: Tensor, may_overlap: bool = False) -> tuple[Tensor
     """`x` and `out` as matrices that kernels can address. An awkward `x` is copied; an awkward `out` is refused."""
     if not _has_aligned_rows(x := x.flatten(0, 1) if x.ndim == 3 else x):
         x = x.clone(memory_format=torch.contiguous_format)
+    _check_span("x", _end(x) - x.data_ptr())
     if (out.ndim == 3 and not out.is_contiguous()) or not _has_aligned_rows(out := out.flatten(0, -2)):
         raise ValueError(
             "out must be contiguous, or a matrix of contiguous rows, with each row aligned to 16 bytes; "
@@ -66,6 +74,11 @@ def _operands(x: Tensor, out: Tensor, may_overlap: bool = False) -> tuple[Tensor
     return x, out
 
 
+def _check_span(name: str, size: int) -> None:
+    if size > MAX_INPUT_BYTES:
+        raise ValueError(f"{name} spans {size} bytes; the limit is {MAX_INPUT_BYTES >> 30} GiB in one call")
+
+
 def _end(matrix: Tensor) -> int:
     return matrix.data_ptr() + 2 * ((matrix.shape[0] - 1) * matrix.stride(0) + matrix.shape[1])
 
@@ -73,7 +86,7 @@ def _end(matrix: Tensor) -> int:
 def _gemm(x: Tensor, data: Tensor, routing: Indexed | Contiguous | Masked, invariant: bool, out: Tensor) -> None:
     if out.numel():
         x, out = _operands(x, out)
-        dispatch.backend(x.device).gemm(x, PackedWeight(data, out.shape[1], x.shape[1]), routing, invariant, out)
+        dispatch.backend(x.device).gemm(x, PackedWeight(data.contiguous(), out.shape[1], x.shape[1]), routing, invariant, out)
 
 
 def _top_k(ids: Tensor, expert_map: Tensor | None) -> TopK:
@@ -138,19 +151,35 @@ def experts(
     alpha: float,
     beta: float,
 ) -> None:
+    function = Activation(activation, gated, limit, alpha, beta)
+    layer = Layer(down.shape[0], x.shape[-1], intermediate, gate_up_bias, down_bias, invariant, function)
+    run_layer(layer, x, gate_up, down, ids_or_counts, topk_weights, expert_map, out)
+
+
+def run_layer(
+    layer: Layer,
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    ids_or_counts: Tensor,
+    topk_weights: Tensor | None,
+    expert_map: Tensor | None,
+    out: Tensor,
+) -> LayerCall | None:
+    """If no argument had to be converted, returns a function that repeats the call on tensors just like these."""
     if not out.numel():
-        return
-    routing: tuple[TopK, Tensor] | Masked
+        return None
+    given = x, gate_up, down, ids_or_counts, topk_weights, expert_map, out
+    routing: TopK | Masked
     if topk_weights is None:
-        routing = Masked(ids_or_counts.contiguous(), x.shape[1])
+        routing, routes = Masked(ids_or_counts.contiguous(), x.shape[1]), x.shape[0] * x.shape[1]
     else:
-        routing = _top_k(ids_or_counts, expert_map), topk_weights.float().contiguous()
+        routing, routes = _top_k(ids_or_counts, expert_map), ids_or_counts.numel()
+        topk_weights, expert_map = topk_weights.float().contiguous(), routing.expert_map
+    _check_span("the intermediate that x makes", routes * layer.intermediate * 2)
     # The weighted sum starts only when x has been read for the last time, so it may replace x.
     x, out = _operands(x, out, may_overlap=topk_weights is not None)
-    hidden = x.shape[1]
-    weights = (
-        PackedWeight(gate_up, intermediate * (1 + gated), hidden, gate_up_bias),
-        PackedWeight(down, hidden, intermediate, down_bias),
-    )
-    function = Activation(activation, gated, limit, alpha, beta)
-    dispatch.backend(x.device).layer(x, weights, function, routing, invariant, out)
+    call = dispatch.backend(x.device).layer(layer, x, routing, out)
+    used = x, gate_up, down, routing[0], topk_weights, expert_map, out
+    call(*used)
+    return call if all(map(operator.is_, given, used)) else None

@@ -8,6 +8,7 @@ MAX_EXPERTS = 4096
 MAX_TOP_K = 32
 MAX_ROUTES = 1 << 30
 MAX_BLOCK_M = 1024
+MAX_INPUT_BYTES = 1 << 36  # of the rows that one GEMM reads
 
 
 class Indexed(NamedTuple):

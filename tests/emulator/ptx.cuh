@@ -51,7 +51,7 @@ DEV u64 policy_evict_first() { return 0; }
 DEV u64 policy_evict_normal() { return 0; }
 DEV void fence_async_proxy() {}
 DEV void wait_for_copies() {}
-DEV void prefetch_bulk(const void*, u32, u64) {}
+DEV void prefetch_bulk(const void*, u32) {}
 DEV void prefetch(const void*) {}
 DEV void wait_for_previous_kernel() {}
 DEV void start_next_kernel() {}

@@ -1,5 +1,6 @@
 """Every operation in plain PyTorch, rounding where the kernels round. It decodes only the experts that are used."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tetrad import layouts
-from tetrad.activations import Activation
+from tetrad.backends import Layer, LayerCall
 from tetrad.packing import PackedWeight
 from tetrad.routing import Contiguous, Indexed, Masked, TopK
 
@@ -35,34 +36,39 @@ class Reference:
         for expert, routes in _groups(_route_experts(routing, len(out)), p.num_experts):
             out[routes] = _project(x[routes // top_k], p, expert, invariant).bfloat16()
 
-    @torch.no_grad()
-    def layer(
-        self,
-        x: Tensor,
-        weights: tuple[PackedWeight, PackedWeight],
-        activation: Activation,
-        routing: tuple[TopK, Tensor] | Masked,
-        invariant: bool,
-        out: Tensor,
-    ) -> None:
-        gate_up, down = weights
+    def layer(self, layer: Layer, x: Tensor, routing: TopK | Masked, out: Tensor) -> LayerCall:
+        return functools.partial(_run_layer, layer)
 
-        def run(experts: Tensor, top_k: int, y: Tensor) -> None:
-            for expert, routes in _groups(experts, down.num_experts):
-                hidden = activation.apply(_project(x[routes // top_k], gate_up, expert, invariant)).bfloat16()
-                y[routes] = _project(hidden, down, expert, invariant).bfloat16()
 
-        if isinstance(routing, Masked):
-            return run(_route_experts(routing, len(x)), 1, out)
-        tokens, top_k = routing[0].ids.shape
-        experts = _local_experts(routing[0], down.num_experts)
-        y = x.new_zeros(tokens, top_k, down.n)
-        run(experts, top_k, y.flatten(0, 1))
-        scales = torch.where(experts.view(tokens, top_k) >= 0, routing[1], 0)
-        total = torch.zeros_like(out, dtype=torch.float32)
-        for slot in range(top_k):
-            total += y[:, slot] * scales[:, slot, None]
-        out.copy_(total)
+@torch.no_grad()
+def _run_layer(
+    layer: Layer,
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    ids_or_counts: Tensor,
+    router_weights: Tensor | None,
+    expert_map: Tensor | None,
+    out: Tensor,
+) -> None:
+    first, second = PackedWeight(gate_up, *layer.gemms()[0]), PackedWeight(down, *layer.gemms()[1])
+
+    def run(experts: Tensor, top_k: int, y: Tensor) -> None:
+        for expert, routes in _groups(experts, layer.experts):
+            hidden = layer.activation.apply(_project(x[routes // top_k], first, expert, layer.invariant)).bfloat16()
+            y[routes] = _project(hidden, second, expert, layer.invariant).bfloat16()
+
+    if router_weights is None:
+        return run(_route_experts(Masked(ids_or_counts, len(x) // layer.experts), len(x)), 1, out)
+    tokens, top_k = ids_or_counts.shape
+    experts = _local_experts(TopK(ids_or_counts, expert_map), layer.experts)
+    y = x.new_zeros(tokens, top_k, layer.hidden)
+    run(experts, top_k, y.flatten(0, 1))
+    scales = torch.where(experts.view(tokens, top_k) >= 0, router_weights, 0)
+    total = torch.zeros_like(out, dtype=torch.float32)
+    for slot in range(top_k):
+        total += y[:, slot] * scales[:, slot, None]
+    out.copy_(total)
 
 
 def _project(x: Tensor, p: PackedWeight, expert: int, invariant: bool) -> Tensor:

@@ -32,8 +32,6 @@ class Device:
 
     def _in_context(self, call: Any, *arguments: Any) -> Any:
         """The calling thread may be new, or have another device current."""
-        if int(driver.cuCtxGetCurrent()[1]) == int(self._context):
-            return _checked(call, *arguments)
         _checked(driver.cuCtxPushCurrent, self._context)
         try:
             return _checked(call, *arguments)
@@ -57,13 +55,19 @@ class Device:
         config = driver.CUlaunchConfig()
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.sharedMemBytes, config.attrs, config.numAttrs = shared_bytes, [overlap], 1
-        lock = threading.Lock()  # building a config for each launch would cost several microseconds
+        # Host time counts here: the config is built once, and changed only when it has to be.
+        lock, configured = threading.Lock(), (0, 0, 0)
+        index, context, current_stream = self.index, int(self._context), torch._C._cuda_getCurrentRawStream
 
         def launch(blocks: int, threads: int, argument: bytes) -> None:
-            pointers = ctypes.c_char_p(argument)
+            nonlocal configured
+            pointers, wanted = ctypes.c_char_p(argument), (blocks, threads, current_stream(index))
             with lock:
-                config.gridDimX, config.blockDimX = blocks, threads
-                config.hStream = torch._C._cuda_getCurrentRawStream(self.index)
-                self._in_context(driver.cuLaunchKernelEx, config, function, ctypes.addressof(pointers), 0)
+                if wanted != configured:
+                    config.gridDimX, config.blockDimX, config.hStream = configured = wanted
+                if int(driver.cuCtxGetCurrent()[1]) != context:
+                    self._in_context(driver.cuLaunchKernelEx, config, function, ctypes.addressof(pointers), 0)
+                elif status := driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0)[0]:
+                    raise RuntimeError(f"launching {name} failed: {status.name}")
 
         return launch

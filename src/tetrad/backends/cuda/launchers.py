@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from tetrad.activations import Activation
+from tetrad import layouts
+from tetrad.backends import Layer, LayerCall
 from tetrad.backends.cuda import arguments, programs
 from tetrad.packing import PackedWeight
 from tetrad.routing import Contiguous, Indexed, Masked, TopK
@@ -17,8 +18,6 @@ if TYPE_CHECKING:
 
 _GEMM_THREADS = 384
 _COMBINE_THREADS = 128
-_NO_GEMM = (0,) * 10
-_NO_TOP_K = (0,) * 6
 
 
 class Wgmma:
@@ -38,10 +37,11 @@ class Wgmma:
     def align(
         self, top_k: TopK, experts: int, block_m: int, sorted_ids: Tensor, expert_ids: Tensor, padded: Tensor
     ) -> None:
-        routes, slots = top_k.ids.numel(), sorted_ids.numel()
-        pointers = sorted_ids.data_ptr(), 0, expert_ids.data_ptr(), padded.data_ptr()
-        argument = arguments.SORT.pack(*_top_k(top_k, experts), *pointers, routes, block_m, slots)
-        self._sort(*self._sort_grid(routes, experts), argument)
+        ids, expert_map = top_k
+        given = ids.data_ptr(), _address(expert_map), *_top_k_facts(top_k, experts)
+        results = sorted_ids.data_ptr(), 0, expert_ids.data_ptr(), padded.data_ptr()
+        argument = arguments.SORT.pack(*given, *results, ids.numel(), block_m, sorted_ids.numel())
+        self._sort(*_sort_grid(ids.numel(), experts), argument)
 
     def gemm(
         self, x: Tensor, p: PackedWeight, routing: Indexed | Contiguous | Masked, invariant: bool, out: Tensor
@@ -49,8 +49,8 @@ class Wgmma:
         kernel, routes, experts = self._gemm_kernel(), out.shape[0], p.num_experts
         sorted_ids, top_k = 0, 1
         if isinstance(routing, Masked):
-            _scratch, (plan,) = _allocate(x, _plan_bytes(experts, routes))
-            self._plan_masked(routing, plan)
+            plan = x.new_empty(_plan_bytes(experts, routes), dtype=torch.uint8)
+            self._plan_masked(plan.data_ptr(), routing.counts, experts, routing.capacity)
         else:
             if isinstance(routing, Indexed):
                 expert_ids, block_m, top_k = routing.expert_ids, routing.block_m, routing.top_k
@@ -59,57 +59,65 @@ class Wgmma:
             else:
                 expert_ids, block_m, live, slots = routing.m_indices, 1, 0, routes
             blocks = -(-slots // block_m)
-            _scratch, (plan,) = _allocate(x, _plan_bytes(blocks, slots))
-            argument = arguments.BLOCKS.pack(
-                plan, expert_ids.data_ptr(), sorted_ids, live, blocks, block_m, slots, routes, experts
-            )
-            # Each expert may be followed by a run of padding.
-            self._plan_blocks(1, _threads(max(2 * experts, blocks // 4)), argument)
-        gemm = _gemm(x.data_ptr(), x.stride(0), p, out.data_ptr(), out.stride(0), top_k)
-        argument = arguments.GEMM.pack(*gemm, *_NO_GEMM, *_NO_TOP_K, plan, sorted_ids, routes, not invariant, 0, 0, 0)
-        kernel(self._sms, _GEMM_THREADS, argument)
+            plan = x.new_empty(_plan_bytes(blocks, slots), dtype=torch.uint8)
+            given = expert_ids.data_ptr(), sorted_ids, live, blocks, block_m, slots, routes, experts
+            threads = _threads(max(2 * experts, blocks // 4))  # each expert may be followed by a run of padding
+            self._plan_blocks(1, threads, arguments.BLOCKS.pack(plan.data_ptr(), *given))
+        facts = _gemm_facts(p.n, p.k, p.has_bias, x.stride(0), out.stride(0), top_k)
+        first = x.data_ptr(), p.data.data_ptr(), out.data_ptr(), *facts
+        rest = plan.data_ptr(), sorted_ids, routes, not invariant, 0, 0, 0
+        kernel(self._sms, _GEMM_THREADS, arguments.GEMM.pack(*first, *(0,) * len(first), *rest))
 
-    def layer(
-        self,
-        x: Tensor,
-        weights: tuple[PackedWeight, PackedWeight],
-        activation: Activation,
-        routing: tuple[TopK, Tensor] | Masked,
-        invariant: bool,
-        out: Tensor,
-    ) -> None:
-        kernel, (gate_up, down) = self._gemm_kernel(activation.name, activation.gated), weights
-        tokens, experts = x.shape[0], down.num_experts
+    def layer(self, layer: Layer, x: Tensor, routing: TopK | Masked, out: Tensor) -> LayerCall:
+        activation, experts, tokens = layer.activation, layer.experts, x.shape[0]
+        kernel = self._gemm_kernel(activation.name, activation.gated)
+        top_k = routing.ids.shape[1] if isinstance(routing, TopK) else 1
+        routes, (gate_up_shape, down_shape) = tokens * top_k, layer.gemms()
+        first = _gemm_facts(*gate_up_shape, x.stride(0), layer.intermediate, top_k)
+        y_stride = layer.hidden if isinstance(routing, TopK) else out.stride(0)
+        second = _gemm_facts(*down_shape, layer.intermediate, y_stride, 1)
+        rest = routes, not layer.invariant, activation.limit, activation.alpha, activation.beta
+        # Scratch holds the plan and the intermediate; in the top-k form, then the sorted routes and down's results.
+        sizes = _plan_bytes(experts, routes), routes * layer.intermediate * 2, routes * 4, routes * layer.hidden * 2
+        hidden_at, sorted_at, y_at, end = itertools.accumulate(-(-size // 128) * 128 for size in sizes)
 
-        def gemms(ids: tuple[Any, ...], plan: int, sorted_ids: int, top_k: int, hidden: int, y: int, y_stride: int) -> None:
-            first = _gemm(x.data_ptr(), x.stride(0), gate_up, hidden, down.k, top_k)
-            second = _gemm(hidden, down.k, down, y, y_stride, 1)
-            rest = plan, sorted_ids, tokens * top_k, not invariant, activation.limit, activation.alpha, activation.beta
-            kernel(self._sms, _GEMM_THREADS, arguments.GEMM.pack(*first, *second, *ids, *rest))
+        def gemms(x: Tensor, gate_up: Tensor, down: Tensor, plan: int, sorted_ids: int, y: int) -> None:
+            hidden = plan + hidden_at
+            both = x.data_ptr(), gate_up.data_ptr(), hidden, *first, hidden, down.data_ptr(), y, *second
+            kernel(self._sms, _GEMM_THREADS, arguments.GEMM.pack(*both, plan, sorted_ids, *rest))
+
+        def masked(x: Tensor, gate_up: Tensor, down: Tensor, counts: Tensor, _: None, __: None, out: Tensor) -> None:
+            scratch = x.new_empty(sorted_at, dtype=torch.uint8)
+            self._plan_masked(scratch.data_ptr(), counts, experts, tokens // experts)
+            gemms(x, gate_up, down, scratch.data_ptr(), 0, out.data_ptr())
 
         if isinstance(routing, Masked):
-            _scratch, (plan, hidden) = _allocate(x, _plan_bytes(experts, tokens), tokens * down.k * 2)
-            self._plan_masked(routing, plan)
-            return gemms(_NO_TOP_K, plan, 0, 1, hidden, out.data_ptr(), out.stride(0))
+            return masked
 
-        ids, top_k = _top_k(routing[0], experts), routing[0].ids.shape[1]
-        routes, vectors = tokens * top_k, down.n // 8
-        sizes = _plan_bytes(experts, routes), routes * 4, routes * down.k * 2, routes * down.n * 2
-        _scratch, (plan, sorted_ids, hidden, y) = _allocate(x, *sizes)
-        argument = arguments.SORT.pack(*ids, sorted_ids, plan, 0, 0, routes, 1, routes)
-        self._sort(*self._sort_grid(routes, experts), argument)
-        gemms(ids, plan, sorted_ids, top_k, hidden, y, down.n)
-        argument = arguments.COMBINE.pack(*ids, routing[1].data_ptr(), y, out.data_ptr(), vectors, out.stride(0) // 8)
-        self._combine(tokens * -(-vectors // _COMBINE_THREADS), _COMBINE_THREADS, argument)
+        facts, vectors, out_vectors = _top_k_facts(routing, experts), layer.hidden // 8, out.stride(0) // 8
+        sort_blocks, sort_threads = _sort_grid(routes, experts)
+        combine_blocks = tokens * -(-vectors // _COMBINE_THREADS)
 
-    def _plan_masked(self, routing: Masked, plan: int) -> None:
-        experts = routing.counts.numel()
-        argument = arguments.COUNTS.pack(plan, routing.counts.data_ptr(), experts, routing.capacity)
-        self._plan_counts(1, _threads(experts), argument)
+        def weighted(
+            x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None, out: Tensor
+        ) -> None:
+            scratch = x.new_empty(end, dtype=torch.uint8)
+            plan, given = scratch.data_ptr(), (ids.data_ptr(), _address(expert_map), *facts)
+            argument = arguments.SORT.pack(*given, plan + sorted_at, plan, 0, 0, routes, 1, routes)
+            self._sort(sort_blocks + 1, sort_threads, argument)  # the last block writes the plan
+            gemms(x, gate_up, down, plan, plan + sorted_at, plan + y_at)
+            argument = arguments.COMBINE.pack(*given, weights.data_ptr(), plan + y_at, out.data_ptr(), vectors, out_vectors)
+            self._combine(combine_blocks, _COMBINE_THREADS, argument)
 
-    def _sort_grid(self, routes: int, experts: int) -> tuple[int, int]:
-        # A block places 32 routes at a time, so more blocks are faster, until their counting of all routes fills L2.
-        return max(min(-(-routes // 256), 64, self._sms), 1), _threads(max(experts, min(routes, 256), routes // 8))
+        return weighted
+
+    def _plan_masked(self, plan: int, counts: Tensor, experts: int, capacity: int) -> None:
+        self._plan_counts(1, _threads(experts), arguments.COUNTS.pack(plan, counts.data_ptr(), experts, capacity))
+
+
+def _sort_grid(routes: int, experts: int) -> tuple[int, int]:
+    # A block places 32 routes at a time, so more blocks are faster, until their counting of all routes fills L2.
+    return max(min(-(-routes // 256), 64), 1), _threads(max(experts, min(routes, 256), routes // 8))
 
 
 def _threads(items: int) -> int:
@@ -121,19 +129,16 @@ def _plan_bytes(runs: int, slots: int) -> int:
     return arguments.PLAN.size + (runs + slots // programs.MAX_WIDTH) * arguments.CHUNK.size
 
 
-def _allocate(like: Tensor, *sizes: int) -> tuple[Tensor, list[int]]:
-    """One allocation, which the caller keeps until it has launched, and the address of each part."""
-    *offsets, last = itertools.accumulate([-(-size // 256) * 256 for size in sizes[:-1]], initial=0)
-    scratch = like.new_empty(last + sizes[-1], dtype=torch.uint8)
-    base = scratch.data_ptr()
-    return scratch, [base + offset for offset in (*offsets, last)]
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
-def _top_k(top_k: TopK, experts: int) -> tuple[Any, ...]:
+def _top_k_facts(top_k: TopK, experts: int) -> tuple[int, ...]:
+    """The fields of a TopK struct that follow its pointers."""
     ids, expert_map = top_k
-    pointer, known = (0, experts) if expert_map is None else (expert_map.data_ptr(), expert_map.numel())
-    return ids.data_ptr(), pointer, ids.dtype == torch.int64, known, experts, ids.shape[1]
+    return ids.dtype == torch.int64, experts if expert_map is None else expert_map.numel(), experts, ids.shape[1]
 
 
-def _gemm(x: int, x_stride: int, p: PackedWeight, out: int, out_stride: int, top_k: int) -> tuple[Any, ...]:
-    return x, p.data.data_ptr(), out, p.data.stride(0), x_stride * 2, out_stride * 2, p.n, p.k, top_k, p.has_bias
+def _gemm_facts(n: int, k: int, has_bias: bool, x_stride: int, out_stride: int, top_k: int) -> tuple[int, ...]:
+    """The fields of a Gemm struct that follow its pointers."""
+    return layouts.expert_bytes(n, k, has_bias), x_stride * 2, out_stride * 2, n, k, top_k, has_bias

@@ -22,22 +22,21 @@ extern "C" __global__ void __launch_bounds__(COMBINE_THREADS, 8) combine(const C
   const int blocks = ceil_div(args.vectors, COMBINE_THREADS), top_k = args.top_k.top_k, lane = threadIdx.x % 32;
   const int token = blockIdx.x / blocks, vector = blockIdx.x % blocks * COMBINE_THREADS + threadIdx.x;
   // The routing was final before sort_routes let the GEMM start, so it can be read while the GEMM drains.
-  const float my_weight = lane < top_k ? args.weights[token * top_k + lane] : 0.f;
-  u32 live = __ballot_sync(ALL_LANES, lane < top_k && args.top_k.expert(token * top_k + lane) >= 0);
+  const float given = lane < top_k ? args.weights[token * top_k + lane] : 0.f;
+  const bool used = lane < top_k && args.top_k.expert(token * top_k + lane) >= 0;
   const uint4* y = args.y + (u64)token * top_k * args.vectors + min(vector, args.vectors - 1);
+  u32 live = __ballot_sync(ALL_LANES, used);
   wait_for_previous_kernel();
 
   constexpr int IN_FLIGHT = 8;
   float sum[8] = {};
   for (int base = 0; live; base += IN_FLIGHT, live >>= IN_FLIGHT) {
-    uint4 rows[IN_FLIGHT] = {};
+    uint4 rows[IN_FLIGHT];
 #pragma unroll
-    for (int i = 0; i < IN_FLIGHT; ++i)
-      if (live >> i & 1) rows[i] = __ldcs(y + (base + i) * args.vectors);
+    for (int i = 0; i < IN_FLIGHT; ++i) rows[i] = live >> i & 1 ? __ldcs(y + (base + i) * args.vectors) : uint4{};
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; ++i) {
-      if (!(live >> i & 1)) continue;
-      const float weight = __shfl_sync(ALL_LANES, my_weight, base + i);
+      const float weight = __shfl_sync(ALL_LANES, used ? given : 0.f, base + i);
       add_pair(sum, rows[i].x, weight), add_pair(sum + 2, rows[i].y, weight);
       add_pair(sum + 4, rows[i].z, weight), add_pair(sum + 6, rows[i].w, weight);
     }

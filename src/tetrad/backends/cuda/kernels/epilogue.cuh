@@ -44,10 +44,15 @@ struct Rows {
 
   // Made before the main loop, which hides the loads.
   DEV Rows(const Gemm& gemm, const float* trailer, int slab, int split) {
-    first = (u32)slab / 2 * PANEL_ROWS + threadIdx.x % 128 / 4 * 4;
-    live = (1 << min(max(gemm.n - first, 0), 4)) - 1 & (split == 4 ? 3 << (slab & 1) * 2 : 15);
     factors = ((const float2*)trailer)[threadIdx.x % 16];
+    move_to(gemm, trailer, slab, split);
+  }
+
+  DEV void move_to(const Gemm& gemm, const float* trailer, u32 slab, int split) {
+    first = slab / 2 * PANEL_ROWS + threadIdx.x % 128 / 4 * 4;
+    live = (1 << min(max(gemm.n - first, 0), 4)) - 1 & (split == 4 ? 3 << slab % 2 * 2 : 15);
     bias = gemm.has_bias && live ? *(const float4*)(trailer + 32 + first) : float4{};
+    __syncwarp();
   }
 };
 

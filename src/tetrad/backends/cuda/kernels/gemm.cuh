@@ -19,7 +19,6 @@
 #include "epilogue.cuh"
 #include "schedule.cuh"
 
-constexpr int WARM = 1;
 constexpr int GEMM_THREADS = CONSUMER_THREADS + 128;
 constexpr int CONSUMER_REGISTERS = 224, PRODUCER_REGISTERS = 56;
 static_assert(2 * CONSUMER_REGISTERS + PRODUCER_REGISTERS == 3 * 168, "the block is launched with 168 a thread");
@@ -38,11 +37,20 @@ DEV void consume(const GemmArgs& args) {
     const Routes routes(args, item);
     int stored = 0;  // slabs
 
+    // Where K is short, leaving the main loop after each narrow tile would cost as much as the tile.
+    const bool streamed = which == GEMMS - 1 && split == 1 && vector && width <= STREAMED;
+
     for (int first = item.slab; first < item.end_slab; first += item.tile_slabs()) {
-      const int slab = first + (split == 1 ? group * 2 : 0);
-      const Rows rows(gemm, trailer, slab, split);
+      const int own = split == 1 ? group * 2 : 0;
+      Rows rows(gemm, trailer, first + own, split);
       Accumulators acc;
-      with_width(width, [&]<int WIDTH>() { multiply<WIDTH>(acc, ring, group, split, item.steps); });
+      with_width(width, [&]<int WIDTH>() {
+        multiply<WIDTH>(acc, ring, group, split, item.steps, streamed ? item.stages : item.steps, [&] {
+          store<identity, false, true, WIDTH>(acc, rows, routes, args, gemm, WIDTH);
+          rows.move_to(gemm, trailer, (first += 4) + own, 1);
+        });
+      });
+      const int slab = first + own;
       if (split > 1) reduce_split(acc, ring, group, split, width);
       warp_arrive(ring.empty());
       if (slab >= item.end_slab || (split > 1 && group == 1)) continue;
@@ -87,8 +95,7 @@ DEV void run_gemms(const GemmArgs& args) {
     else if (warp == 9) relay_tokens();
     else gather_tokens(args);
   } else {
-    if (GEMMS == 2 && warp == 1 && WARM) warm_first_weights(args);
-    __syncwarp();
+    if (warp == 1) prefetch_small_x(args);
     grow_registers<CONSUMER_REGISTERS>();
     consume<GEMMS, Activation, GATED>(args);
   }

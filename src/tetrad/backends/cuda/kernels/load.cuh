@@ -99,14 +99,12 @@ DEV void relay_tokens() {
   }
 }
 
-// With a token or two, nearly all active experts are needed at once, and the sort takes a good part of the call.
-// So while it runs, each block asks L2 for a share of the first weights of one route's expert.
-DEV void warm_first_weights(const GemmArgs& args) {
-  constexpr int MAX_ROUTES = 16, LEVELS_PER_BLOCK = 14;  // 16 MB on 132 SMs: what memory delivers in that time
-  if (!args.top_k.ids || args.routes > MAX_ROUTES || lane_index() >= LEVELS_PER_BLOCK) return;
+// A small x is asked for while the routing kernel runs. Later, its first reads would queue behind all the weights
+// that the blocks request at their start, and no block could begin until most of those had arrived.
+DEV void prefetch_small_x(const GemmArgs& args) {
+  constexpr u32 MAX_BYTES = 4 << 20;  // about what memory delivers before the plan is ready
   const Gemm& gemm = args.gemms[0];
-  const int expert = args.top_k.expert(blockIdx.x % args.routes), unit = blockIdx.x / args.routes * LEVELS_PER_BLOCK + lane_index();
-  const u32 panel = unit % gemm.panels(), level = unit / gemm.panels();
-  if (expert >= 0 && level < gemm.depth())
-    prefetch_bulk(gemm.expert(expert) + (u64)(panel * gemm.depth() + level) * 2 * PIECE_BYTES, 2 * PIECE_BYTES, policy_evict_first());
+  const u32 rows = args.routes / gemm.top_k, row = lane_index() * gridDim.x + blockIdx.x;
+  if (row < rows && (u64)rows * gemm.k * 2 <= MAX_BYTES) prefetch_bulk(row_address(gemm.x, row, gemm.x_stride), gemm.k * 2);
+  __syncwarp();
 }

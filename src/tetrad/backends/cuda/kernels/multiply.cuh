@@ -22,14 +22,15 @@ DEV u32 word(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 
 // wgmma's descriptor for token rows of 128 swizzled bytes, 1024 bytes per 8 rows, from an address divided by 16.
 DEV u64 token_descriptor(u32 sixteenths) { return 1ull << 62 | 64ull << 32 | sixteenths; }
 
-constexpr int NARROW = 32;
+constexpr int NARROW = 24;
 constexpr int WIDE_BATCH = 4;
-constexpr int NOMUL = 0;
+constexpr int STREAMED = 64;
 
 // A batch is decoded while the one before it is multiplied. No wgmma is left running at the end of an iteration:
 // with this many loops, ptxas would then serialise them all. The last stage is left unreleased.
-template <int WIDTH>
-DEV void multiply(Accumulators& acc, Ring& ring, int group, u32 split, int steps) {
+// With more `stages` than `steps` it runs on through further tiles, and calls store_tile after all but the last.
+template <int WIDTH, class StoreTile>
+DEV void multiply(Accumulators& acc, Ring& ring, int group, u32 split, int steps, int stages, StoreTile store_tile) {
   constexpr int BATCH = WIDTH <= NARROW ? 2 : WIDE_BATCH, BATCHES = 8 / BATCH;  // in 16 columns
   pin(split);  // or what follows is computed for all 16 widths ahead of the loop over tiles, and spills
   const u32 thread = threadIdx.x % 128, my_pieces = group * 2 * PIECE_BYTES;
@@ -70,7 +71,7 @@ DEV void multiply(Accumulators& acc, Ring& ring, int group, u32 split, int steps
 #pragma unroll
     for (int i = batch * BATCH * 2; i < (batch + 1) * BATCH * 2; ++i) {
       const int k = i / 2, slab = i % 2;
-      if (!NOMUL) wgmma<WIDTH>(acc[slab], a[k][slab], tokens[slab] + k / 4 * WIDTH * 8 + k % 4 * 2, k > 0 || !first_step);
+      wgmma<WIDTH>(acc[slab], a[k][slab], tokens[slab] + k / 4 * WIDTH * 8 + k % 4 * 2, k > 0 || !first_step);
     }
     wgmma_commit();
   };
@@ -89,11 +90,12 @@ DEV void multiply(Accumulators& acc, Ring& ring, int group, u32 split, int steps
       if (batch + 1 < BATCHES) decode(batch + 1);
     }
     u64& finished = ring.empty();
-    ++step;
-    if (WIDTH <= NARROW) fetch(step < steps), decode(0);
+    ++step, --stages;
+    if (WIDTH <= NARROW) fetch(stages > 0), decode(0);
     wgmma_wait<0>();
-    warp_arrive(finished, step < steps);
-  } while (step < steps);
 #pragma unroll
-  for (int i = 0; i < WIDTH; ++i) pin(acc[i % 2][i / 2]);
+    for (int i = 0; i < WIDTH; ++i) pin(acc[i % 2][i / 2]);
+    warp_arrive(finished, stages > 0);
+    if (WIDTH <= STREAMED && step == steps && stages > 0) store_tile(), step = 0;
+  } while (stages > 0);
 }

@@ -25,7 +25,6 @@ struct Gemm {
 
 struct GemmArgs {
   Gemm gemms[2];  // a layer's second GEMM reads what its first wrote
-  TopK top_k;     // of a layer, or zeros
   Plan* plan;
   const int* sorted_ids;  // the route in each slot; null: the slot's own number
   int routes;

@@ -18,23 +18,6 @@ DEV int warp_running_sum(int value) {
   return value;
 }
 
-// A router's output. Ids and maps are untrusted: whatever is out of range is skipped.
-struct TopK {
-  const void* ids;
-  const int* expert_map;  // null: ids are local
-  int wide;               // ids are int64
-  int known;              // valid ids are below this
-  int experts;            // local experts
-  int top_k;
-
-  // The local expert of a route, or -1.
-  DEV int expert(int route) const {
-    const long long id = wide ? ((const long long*)ids)[route] : ((const int*)ids)[route];
-    const int local = (u64)id >= (u64)known ? -1 : expert_map ? expert_map[id] : (int)id;
-    return (u32)local < experts ? local : -1;
-  }
-};
-
 // Up to MAX_WIDTH adjacent slots of the sorted route list, all for one expert.
 struct __align__(16) Chunk {
   u16 expert;

@@ -87,8 +87,8 @@ DEV void copy_16(u32 to, const void* from, bool zeros) {
 
 DEV void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-DEV void prefetch_bulk(const void* from, u32 bytes, u64 policy) {
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(policy));
+DEV void prefetch_bulk(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 DEV void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }

@@ -136,6 +136,22 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) plan_blocks(const B
 // Top-k form: a stable counting sort of the routes by local expert, for `align` or for a layer.
 // Blocks never talk to each other: each counts all routes, which is cheap, and places its own slice, which is not.
 
+struct TopK {
+  const void* ids;
+  const int* expert_map;  // null: ids are local
+  int wide;               // ids are int64
+  int known;              // valid ids are below this
+  int experts;            // local experts
+  int top_k;
+
+  // The local expert of a route, or -1.
+  DEV int expert(int route) const {
+    const long long id = wide ? ((const long long*)ids)[route] : ((const int*)ids)[route];
+    const int local = (u64)id >= (u64)known ? -1 : expert_map ? expert_map[id] : (int)id;
+    return (u32)local < experts ? local : -1;
+  }
+};
+
 struct SortArgs {
   TopK top_k;
   int* sorted_ids;
@@ -149,7 +165,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) sort_routes(const S
   __shared__ int cursor[MAX_EXPERTS];  // first the routes before this block's slice, then the slot of the next one
   __shared__ int later[MAX_EXPERTS];
   const int thread = threadIdx.x, threads = blockDim.x, lane = thread % 32, experts = args.top_k.experts;
-  const int slice = ceil_div(args.routes, gridDim.x);
+  const int slice = ceil_div(args.routes, gridDim.x - (args.plan != nullptr));  // the planning block gets none
   const int begin = min((int)blockIdx.x * slice, args.routes), end = min(begin + slice, args.routes);
   for (int expert = thread; expert < experts; expert += threads) cursor[expert] = later[expert] = 0;
   wait_for_previous_kernel();
@@ -178,7 +194,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) sort_routes(const S
     const int first = used + sums.before;
     used += sums.total;
     if (expert < experts) cursor[expert] += first;
-    if (args.plan && blockIdx.x == 0) listed = append_runs(args.plan, listed, expert, first, count);
+    if (args.plan && blockIdx.x == gridDim.x - 1) listed = append_runs(args.plan, listed, expert, first, count);
     if (padded > count && expert % gridDim.x == blockIdx.x)
       for (int slot = first + count; slot < first + padded; ++slot) args.sorted_ids[slot] = args.routes;
   }

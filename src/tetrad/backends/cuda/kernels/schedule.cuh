@@ -69,6 +69,8 @@ DEV void schedule(const GemmArgs& args) {
     else if (item.split == 2) load_weights<2>(ring, args.gemms[item.gemm], item, chunk.shared);
     else load_weights<4>(ring, args.gemms[item.gemm], item, chunk.shared);
     queue.wait_for_room();
+    // Near the end, a block that still waits for the first GEMM leaves the next item to the others.
+    if (owner > LEVELS) barrier_wait(ring.landed(), ring.parity());
     ticket = claim();
     __syncwarp();
   }
