@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tetrad import dispatch
+from tetrad import dispatch, experts
 
 from emulator import Emulator
 
@@ -35,6 +35,7 @@ def use_backend(request, monkeypatch):
     """use_backend(name, sms) sends all calls to that backend, and returns the device for their tensors."""
 
     def use(name, sms=None):
+        monkeypatch.setattr(experts, "_known_calls", {})
         if name == "pytorch":
             return torch.device("cpu")
         device = torch.device("cuda:0" if name == "wgmma" else "cpu")
@@ -80,6 +81,18 @@ def poisoned_memory(request, monkeypatch):
         return tensor
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+    monkeypatch.setattr(torch, "empty_like", lambda like, **options: poisoned(like, like.shape, **options))
+    if HOPPER:
+        from tetrad.backends.cuda.driver import Device, driver
+
+        allocate = Device.allocate
+
+        def poisoned_scratch(self, size):
+            address = allocate(self, size)
+            driver.cuMemsetD8Async(address, 0xFF, size, torch.cuda.current_stream(self.index).cuda_stream)
+            return address
+
+        monkeypatch.setattr(Device, "allocate", poisoned_scratch)
 
 
 @pytest.fixture

@@ -165,6 +165,26 @@ def test_out_may_be_x_and_arguments_may_be_views(device):
     assert_same_bits(view, expected)
 
 
+def test_calls_that_differ_only_in_layout(device):
+    """A layer remembers how it launched earlier calls."""
+    weights, x, ids, router_weights = problem(device)
+    other = samples.layer_weights(4, 128, 64, device, seed=1)
+    wide, swap = torch.cat([x, x, x], 1), ints([1, 0, 3, 2, -1], device)
+    for own in weights, other:
+        experts, expected = tetrad.Experts(*own), oracle.layer(x, own, ids, router_weights)
+        for arguments in 2 * [
+            (x, ids, router_weights),
+            (wide[:, :128], ids, router_weights),
+            (torch.cat([x[0, :1], x.flatten()])[1:].view(5, 128), ids, router_weights),
+            (x, ids.long(), router_weights),
+            (x, ids.T.contiguous().T, router_weights.double()),
+            (x, ids ^ 1, router_weights, swap),
+            (x, ids ^ 1, router_weights, swap[:4]),
+            (x, ids, router_weights, None, wide[:, 128:256].fill_(math.nan)),
+        ]:
+            assert_rows(experts(*arguments), expected, LAYER_TOLERANCE)
+
+
 def test_router_weights_are_applied_in_fp32(device):
     """These two cancel in BF16."""
     weights, x, _, _ = problem(device, tokens=1)

@@ -69,7 +69,8 @@ def test_one_graph_replays_full_empty_and_full_routings():
         assert_rows(results[4], oracle.routes(x, weights, m_indices[:, None]), LAYER_TOLERANCE)
 
 
-def test_the_very_first_call_may_be_captured():
+def test_the_very_first_call_may_be_captured(use_backend):
+    use_backend("wgmma")
     weights, experts, inputs = layer(3)
     dispatch.backend.cache_clear()
     graph, y = capture(lambda: experts(*inputs))

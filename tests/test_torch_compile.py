@@ -2,7 +2,6 @@ import shutil
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tetrad
@@ -17,16 +16,17 @@ pytestmark = pytest.mark.usefixtures("unpoisoned")
 @pytest.fixture
 def compiler():
     torch.compiler.reset()
-    return CompileCounterWithBackend("inductor" if shutil.which("g++") else "aot_eager")
+    return "inductor" if shutil.which("g++") else "aot_eager"
 
 
 def test_a_layer_with_a_dynamic_token_count(real_device, compiler):
     experts = tetrad.Experts(*samples.layer_weights(4, 64, 32, real_device), limit=5)
     compiled = torch.compile(experts, fullgraph=True, dynamic=True, backend=compiler)
-    for tokens, graphs in (40_000, 1), (7, 1), (300, 1), (1, 2), (0, 3):  # PyTorch always specialises 1 and 0
+    for tokens in 40_000, 7, 300, 1, 0:
         inputs = samples.rows(tokens, 64, device=real_device), *samples.routing(tokens, 4, 2, real_device)
-        assert_same_bits(compiled(*inputs), experts(*inputs))
-        assert compiler.frame_count <= graphs
+        # PyTorch always specialises sizes 1 and 0.
+        with torch.compiler.set_stance("fail_on_recompile" if tokens in (7, 300) else "default"):
+            assert_same_bits(compiled(*inputs), experts(*inputs))
 
 
 def calls(device):

@@ -26,7 +26,7 @@ def _load_wgmma(device: torch.device, target: Target) -> Backend:
     from tetrad.backends.cuda.driver import Device
     from tetrad.backends.cuda.launchers import Wgmma
 
-    return Wgmma(Device(device.index).load, target.sms)
+    return Wgmma(Device(device.index), target.sms)
 
 
 def _load_pytorch(device: torch.device, target: Target) -> Backend:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tetrad import activations, checks, dispatch, operators, ops, packing
+from tetrad import activations, checks, operators, ops, packing
 from tetrad.backends import Layer, LayerCall
 from tetrad.packing import Matrix, PackedWeight
 from tetrad.routing import MAX_TOP_K
@@ -97,7 +97,7 @@ class Experts(torch.nn.Module):
         if operators.is_plain_eager(x):
             signature = _signature(self._layer, gate_up, x, topk_ids, topk_weights, expert_map, out)
             if call := _known_calls.get(signature):
-                out = x.new_empty(x.shape) if out is None else out
+                out = torch.empty_like(x) if out is None else out  # contiguous, as the rows of such an x are
                 call(x, gate_up, down, topk_ids, topk_weights, expert_map, out)
                 return out
 
@@ -156,13 +156,12 @@ class Experts(torch.nn.Module):
 
 def _signature(layer: Layer, gate_up: Tensor, *tensors: Tensor | None) -> object:
     """All that the checks and launches of a call depend on, or None if an argument is not even a tensor."""
-    device = gate_up.device
-    facts: list[object] = [layer, dispatch.backend(device)]
+    facts: list[object] = [layer, gate_up.device]
     for tensor in tensors:
         if tensor is None:
             facts.append(None)
-        elif type(tensor) is Tensor and tensor.device == device:
-            facts += tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % 16
+        elif type(tensor) is Tensor:
+            facts += tensor.device, tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % 16
         else:
             return None
     return tuple(facts)

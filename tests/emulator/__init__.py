@@ -6,6 +6,8 @@ import re
 import subprocess
 from pathlib import Path
 
+import torch
+
 from tetrad.backends.cuda.launchers import Wgmma
 
 HERE = Path(__file__).parent
@@ -15,10 +17,18 @@ CHECKS = ["-fsanitize=alignment,bounds,shift-exponent,integer-divide-by-zero", "
 
 class Emulator:
     def __init__(self, folder):
-        self.folder, self.libraries, self.seeds = folder, {}, itertools.count()
+        self.folder, self.libraries, self.allocations, self.seeds = folder, {}, {}, itertools.count()
 
     def backend(self, sms):
-        return Wgmma(self.load, sms)
+        return Wgmma(self, sms)
+
+    def allocate(self, size):
+        scratch = torch.full((size,), 0xFF, dtype=torch.uint8)
+        self.allocations[scratch.data_ptr()] = scratch
+        return scratch.data_ptr()
+
+    def free(self, address):
+        del self.allocations[address]
 
     def load(self, program, name, shared_bytes=0):
         if program.name not in self.libraries:

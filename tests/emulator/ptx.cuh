@@ -11,7 +11,13 @@ using u64 = unsigned long long;
 
 DEV char* dynamic_shared() { return emulator::shared; }
 DEV u32 shared_address(const void* pointer) { return (const char*)pointer - emulator::shared; }
-DEV uint4 load_shared(u32 at) { return *(const uint4*)(emulator::shared + at); }
+template <class Vector> DEV Vector load_shared(u32 at) { return *(const Vector*)(emulator::shared + at); }
+
+DEV uint4 load_matrices(u32 at) {
+  const u32* rows = emulator::exchange(at) + threadIdx.x % 32 / 4;
+  auto mine = [&](int matrix) { return load_shared<u32>(rows[matrix * 8] + threadIdx.x % 4 * 4); };
+  return {mine(0), mine(1), mine(2), mine(3)};
+}
 
 struct Barrier {
   unsigned char phase, arrivals, pending;
@@ -87,11 +93,25 @@ DEV float fast_reciprocal(float a) { return 1 / a; }
 DEV float fast_tanh(float a) { return tanhf(a); }
 
 // The fragment layouts and the 128-byte swizzle are those of the PTX manual.
+struct Fragment {
+  float rows[2][16];
+
+  Fragment(const u32 (&a)[4]) {
+    const uint4* quad = emulator::exchange(uint4{a[0], a[1], a[2], a[3]}) + threadIdx.x % 32 / 4 * 4;
+    for (int i = 0; i < 32; ++i) rows[i / 16][i % 16] = half_of((&quad[i % 8 / 2].x)[i / 16 + i % 16 / 8 * 2], i % 2);
+  }
+};
+
+inline void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
+  const auto [rows] = Fragment(a);
+  const uint2* b = emulator::exchange(uint2{b0, b1}) + threadIdx.x % 4 * 8;
+  for (int i = 0; i < 4; ++i)
+    for (int k = 0; k < 16; ++k) d[i] += rows[i / 2][k] * half_of((&b[i % 2 * 4 + k % 8 / 2].x)[k / 8], k % 2);
+}
+
 inline void wgmma_of_width(int width, float* d, const u32 (&a)[4], u64 b, bool add) {
   const int lane = threadIdx.x % 32;
-  const uint4* quad = emulator::exchange(uint4{a[0], a[1], a[2], a[3]}) + lane / 4 * 4;
-  float rows[2][16];
-  for (int i = 0; i < 32; ++i) rows[i / 16][i % 16] = half_of((&quad[i % 8 / 2].x)[i / 16 + i % 16 / 8 * 2], i % 2);
+  const auto [rows] = Fragment(a);
   for (int i = 0; i < width / 2; ++i) {
     const int token = i / 4 * 8 + lane % 4 * 2 + i % 2;
     float sum = add ? d[i] : 0;

@@ -38,6 +38,17 @@ class Device:
         finally:
             driver.cuCtxPopCurrent()
 
+    def allocate(self, size: int) -> int:
+        """Scratch for the current stream from PyTorch's allocator, without the microseconds that a tensor costs."""
+        if torch._C._cuda_getDevice() != self.index:
+            address: int = torch.cuda.caching_allocator_alloc(size, self.index)
+            return address
+        return torch._C._cuda_cudaCachingAllocator_raw_alloc(size, torch._C._cuda_getCurrentRawStream(self.index))
+
+    def free(self, address: int) -> None:
+        """Work that is already on the stream may still use it."""
+        torch._C._cuda_cudaCachingAllocator_raw_delete(address)
+
     def load(self, program: compiler.Program, name: str, shared_bytes: int = 0) -> Launch:
         """A kernel that may start before its predecessor ends. It must call wait_for_previous_kernel itself."""
         with self._lock:

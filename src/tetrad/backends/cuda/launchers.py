@@ -1,7 +1,6 @@
 """Each operation as a short chain of launches. Scratch is allocated per call, so calls share nothing."""
 
 import itertools
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,24 +13,24 @@ from tetrad.packing import PackedWeight
 from tetrad.routing import Contiguous, Indexed, Masked, TopK
 
 if TYPE_CHECKING:
-    from tetrad.backends.cuda.driver import Launch
+    from tetrad.backends.cuda.driver import Device, Launch
 
 _GEMM_THREADS = 384
 _COMBINE_THREADS = 128
 
 
 class Wgmma:
-    def __init__(self, load: Callable[..., "Launch"], sms: int) -> None:
-        self._load, self._sms = load, sms
+    def __init__(self, device: "Device", sms: int) -> None:
+        self._device, self._sms = device, sms
         self._gemms: dict[tuple[str | None, bool], Launch] = {}
         self._sort, self._plan_blocks, self._plan_counts, self._combine = (
-            load(programs.routing(), name) for name in ("sort_routes", "plan_blocks", "plan_counts", "combine")
+            device.load(programs.routing(), name) for name in ("sort_routes", "plan_blocks", "plan_counts", "combine")
         )
 
     def _gemm_kernel(self, activation: str | None = None, gated: bool = False) -> "Launch":
         if (activation, gated) not in self._gemms:
             program = programs.gemm(activation, gated)
-            self._gemms[activation, gated] = self._load(program, program.name, programs.GEMM_SHARED_BYTES)
+            self._gemms[activation, gated] = self._device.load(program, program.name, programs.GEMM_SHARED_BYTES)
         return self._gemms[activation, gated]
 
     def align(
@@ -87,27 +86,32 @@ class Wgmma:
             kernel(self._sms, _GEMM_THREADS, arguments.GEMM.pack(*both, plan, sorted_ids, *rest))
 
         def masked(x: Tensor, gate_up: Tensor, down: Tensor, counts: Tensor, _: None, __: None, out: Tensor) -> None:
-            scratch = x.new_empty(sorted_at, dtype=torch.uint8)
-            self._plan_masked(scratch.data_ptr(), counts, experts, tokens // experts)
-            gemms(x, gate_up, down, scratch.data_ptr(), 0, out.data_ptr())
+            plan = self._device.allocate(sorted_at)
+            try:
+                self._plan_masked(plan, counts, experts, tokens // experts)
+                gemms(x, gate_up, down, plan, 0, out.data_ptr())
+            finally:
+                self._device.free(plan)
 
         if isinstance(routing, Masked):
             return masked
 
-        facts, vectors, out_vectors = _top_k_facts(routing, experts), layer.hidden // 8, out.stride(0) // 8
+        facts, vectors = _top_k_facts(routing, experts), (layer.hidden // 8, out.stride(0) // 8)
         sort_blocks, sort_threads = _sort_grid(routes, experts)
-        combine_blocks = tokens * -(-vectors // _COMBINE_THREADS)
+        combine_blocks = tokens * -(-vectors[0] // _COMBINE_THREADS)
 
         def weighted(
             x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None, out: Tensor
         ) -> None:
-            scratch = x.new_empty(end, dtype=torch.uint8)
-            plan, given = scratch.data_ptr(), (ids.data_ptr(), _address(expert_map), *facts)
-            argument = arguments.SORT.pack(*given, plan + sorted_at, plan, 0, 0, routes, 1, routes)
-            self._sort(sort_blocks + 1, sort_threads, argument)  # the last block writes the plan
-            gemms(x, gate_up, down, plan, plan + sorted_at, plan + y_at)
-            argument = arguments.COMBINE.pack(*given, weights.data_ptr(), plan + y_at, out.data_ptr(), vectors, out_vectors)
-            self._combine(combine_blocks, _COMBINE_THREADS, argument)
+            plan, given = self._device.allocate(end), (ids.data_ptr(), _address(expert_map), *facts)
+            try:
+                argument = arguments.SORT.pack(*given, plan + sorted_at, plan, 0, 0, routes, 1, routes)
+                self._sort(sort_blocks + 1, sort_threads, argument)  # the last block writes the plan
+                gemms(x, gate_up, down, plan, plan + sorted_at, plan + y_at)
+                argument = arguments.COMBINE.pack(*given, weights.data_ptr(), plan + y_at, out.data_ptr(), *vectors)
+                self._combine(combine_blocks, _COMBINE_THREADS, argument)
+            finally:
+                self._device.free(plan)
 
         return weighted
 

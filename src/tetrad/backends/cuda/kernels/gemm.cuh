@@ -37,18 +37,20 @@ DEV void consume(const GemmArgs& args) {
     const Routes routes(args, item);
     int stored = 0;  // slabs
 
-    // Where K is short, leaving the main loop after each narrow tile would cost as much as the tile.
     const bool streamed = which == GEMMS - 1 && split == 1 && vector && width <= STREAMED;
+    const int stages = streamed ? item.stages : item.steps;
 
     for (int first = item.slab; first < item.end_slab; first += item.tile_slabs()) {
       const int own = split == 1 ? group * 2 : 0;
       Rows rows(gemm, trailer, first + own, split);
       Accumulators acc;
       with_width(width, [&]<int WIDTH>() {
-        multiply<WIDTH>(acc, ring, group, split, item.steps, streamed ? item.stages : item.steps, [&] {
+        auto store_tile = [&] {
           store<identity, false, true, WIDTH>(acc, rows, routes, args, gemm, WIDTH);
           rows.move_to(gemm, trailer, (first += 4) + own, 1);
-        });
+        };
+        if constexpr (WIDTH <= MMA_WIDTH) multiply_mma<WIDTH>(acc, ring, group, split, item.steps, stages, store_tile);
+        else multiply_wgmma<WIDTH>(acc, ring, group, split, item.steps, stages, store_tile);
       });
       const int slab = first + own;
       if (split > 1) reduce_split(acc, ring, group, split, width);

@@ -3,6 +3,10 @@
 #pragma once
 #include "pipeline.cuh"
 
+// An SM's reads return roughly in order, and its first token rows are requested later than its first weights, because
+// their ids have to be read. So only this many stages go ahead of them; a full ring would delay the start by 5 us.
+constexpr int SLOW_START = 2;
+
 // Past the edge of the matrix, an earlier piece is repeated: its rows are not stored, or its columns meet zeros.
 template <int SPLIT>
 DEV void load_weights(LoaderRing& ring, const Gemm& gemm, const Item& item, bool shared) {
@@ -15,6 +19,7 @@ DEV void load_weights(LoaderRing& ring, const Gemm& gemm, const Item& item, bool
 #pragma unroll 1
     for (int left = gemm.depth(); left > 0; left -= SPLIT, from += SPLIT * LEVEL_BYTES) {
       ring.acquire(bytes);
+      if (ring.index == SLOW_START * Ring::ONE && item.gemm == 0) barrier_wait(Ring::barriers(0).landed, 0);
       if (elect_lane()) {
         barrier_arrive(ring.granted());
         barrier_arrive_expecting(ring.full(), STAGE_WEIGHTS);

@@ -19,83 +19,126 @@ DEV void decode_int4(u32 codes, u32 scales, u32 (&a)[4]) {
 
 DEV u32 word(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 
-// wgmma's descriptor for token rows of 128 swizzled bytes, 1024 bytes per 8 rows, from an address divided by 16.
-DEV u64 token_descriptor(u32 sixteenths) { return 1ull << 62 | 64ull << 32 | sixteenths; }
+// wgmma's descriptor for token rows of 128 swizzled bytes, 1024 bytes per 8 rows.
+DEV u64 token_descriptor(u32 address) { return 1ull << 62 | 64ull << 32 | address / 16; }
 
-constexpr int NARROW = 24;
-constexpr int WIDE_BATCH = 4;
-constexpr int STREAMED = 64;
+constexpr int MMA_WIDTH = 8;  // up to here the decode is the limit, and mma.sync leaves it more issue slots than wgmma
+constexpr int STREAMED = 64;  // up to here, leaving the main loop costs as much as a tile of short K
 
-// A batch is decoded while the one before it is multiplied. No wgmma is left running at the end of an iteration:
-// with this many loops, ptxas would then serialise them all. The last stage is left unreleased.
-// With more `stages` than `steps` it runs on through further tiles, and calls store_tile after all but the last.
+// Where a thread finds its operands in a stage.
+struct Operands {
+  u32 codes, scales;  // of its first piece
+  u32 tokens[2];      // [slab]
+
+  DEV Operands(u32 group, u32 split, u32 width) {
+    pin(split);  // or this is computed for all 16 widths ahead of the loop over tiles, and spills
+    codes = group * 2 * PIECE_BYTES + threadIdx.x % 128 * 16;
+    scales = group * 2 * PIECE_BYTES + PIECE_CODES + threadIdx.x % 128 / 4 * 16;
+#pragma unroll
+    for (u32 slab = 0; slab < 2; ++slab)
+      tokens[slab] = STAGE_WEIGHTS + (group * 2 + (width * 4 <= MAX_SPLIT_TOKENS ? slab : 0)) * split / 4 * width * 256;
+  }
+};
+
+// Both loops run through `stages` stages, and leave the last one unreleased. If that is more than one tile's `steps`,
+// they call store_tile after each tile but the last. They give the same bits.
+
+// One batch is decoded while the one before it is multiplied. No wgmma is left running at the end of an iteration:
+// with this many loops, ptxas would then serialise them all.
 template <int WIDTH, class StoreTile>
-DEV void multiply(Accumulators& acc, Ring& ring, int group, u32 split, int steps, int stages, StoreTile store_tile) {
-  constexpr int BATCH = WIDTH <= NARROW ? 2 : WIDE_BATCH, BATCHES = 8 / BATCH;  // in 16 columns
-  pin(split);  // or what follows is computed for all 16 widths ahead of the loop over tiles, and spills
-  const u32 thread = threadIdx.x % 128, my_pieces = group * 2 * PIECE_BYTES;
-  const u32 my_codes = my_pieces + thread * 16, my_scales = my_pieces + PIECE_CODES + thread / 4 * 16;
-  u32 my_tokens[2];
-#pragma unroll
-  for (u32 slab = 0; slab < 2; ++slab) my_tokens[slab] = STAGE_WEIGHTS / 16 + (group * 2 + slab) * split / 4 * WIDTH * 16;
-
-  uint4 scales[2], codes[2][2];  // [slab], [64 columns][slab]
-  u32 a[8][2][4];                // [16 columns][slab]
-  u64 tokens[2];
-  auto fetch = [&](bool next) {
-    if (next) ring.advance(stage_bytes(WIDTH, split));
-    barrier_wait(ring.full(), ring.parity());
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const u32 piece = ring.address() + i % 2 * PIECE_BYTES;
-      if (i < 2) scales[i] = load_shared(piece + my_scales);
-      codes[i / 2][i % 2] = load_shared(piece + my_codes + i / 2 * (PIECE_CODES / 2));
-    }
-  };
-  auto decode = [&](int batch) {
-#pragma unroll
-    for (int i = batch * BATCH * 2; i < (batch + 1) * BATCH * 2; ++i) {
-      const int k = i / 2, slab = i % 2;
-      decode_int4(word(codes[k / 4][slab], k % 4), word(scales[slab], k / 2), a[k][slab]);
-#pragma unroll
-      for (u32& part : a[k][slab]) pin(part);
-    }
-  };
-  auto issue = [&](int batch, bool first_step) {
-    if (batch == 0) {
-#pragma unroll
-      for (int slab = 0; slab < 2; ++slab)
-        pin(tokens[slab] = token_descriptor(ring.address() / 16 + my_tokens[WIDTH * 4 <= MAX_SPLIT_TOKENS ? slab : 0]));
-    }
-    wgmma_fence();
-#pragma unroll
-    for (int i = batch * BATCH * 2; i < (batch + 1) * BATCH * 2; ++i) {
-      const int k = i / 2, slab = i % 2;
-      wgmma<WIDTH>(acc[slab], a[k][slab], tokens[slab] + k / 4 * WIDTH * 8 + k % 4 * 2, k > 0 || !first_step);
-    }
-    wgmma_commit();
-  };
-
-  // A narrow tile is bound by the decode, so it starts on the next stage while this one drains.
-  // After the last stage it reads that one again, which keeps the loop free of branches.
-  if (WIDTH <= NARROW) fetch(true), decode(0);
+DEV void multiply_wgmma(Accumulators& acc, Ring& ring, int group, int split, int steps, int stages, StoreTile store_tile) {
+  constexpr int BATCH = 8;  // wgmmas
+  const Operands mine(group, split, WIDTH);
   int step = 0;
 #pragma unroll 1
   do {
-    if (WIDTH > NARROW) fetch(true), decode(0);
+    ring.advance(stage_bytes(WIDTH, split));
+    barrier_wait(ring.full(), ring.parity());
+    uint4 scales[2], codes[2][2];  // [slab], [64 columns][slab]
+    u64 tokens[2];
 #pragma unroll
-    for (int batch = 0; batch < BATCHES; ++batch) {
-      issue(batch, step == 0);
-      if (batch > 0) wgmma_wait<1>();
-      if (batch + 1 < BATCHES) decode(batch + 1);
+    for (int i = 0; i < 4; ++i) {
+      const u32 piece = ring.address() + i % 2 * PIECE_BYTES;
+      if (i < 2) scales[i] = load_shared<uint4>(piece + mine.scales);
+      if (i < 2) pin(tokens[i] = token_descriptor(ring.address() + mine.tokens[i]));
+      codes[i / 2][i % 2] = load_shared<uint4>(piece + mine.codes + i / 2 * (PIECE_CODES / 2));
     }
-    u64& finished = ring.empty();
-    ++step, --stages;
-    if (WIDTH <= NARROW) fetch(stages > 0), decode(0);
+#pragma unroll
+    for (int first = 0; first < 16; first += BATCH) {
+      u32 a[BATCH][4];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        const int k = (first + i) / 2, slab = i % 2;
+        decode_int4(word(codes[k / 4][slab], k % 4), word(scales[slab], k / 2), a[i]);
+#pragma unroll
+        for (u32& part : a[i]) pin(part);
+      }
+      wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        const int k = (first + i) / 2, slab = i % 2;
+        wgmma<WIDTH>(acc[slab], a[i], tokens[WIDTH * 4 <= MAX_SPLIT_TOKENS ? slab : 0] + k / 4 * WIDTH * 8 + k % 4 * 2, k > 0 || step > 0);
+      }
+      wgmma_commit();
+    }
     wgmma_wait<0>();
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) pin(acc[i % 2][i / 2]);
-    warp_arrive(finished, stages > 0);
+    ++step, --stages;
+    warp_arrive(ring.empty(), stages > 0);
     if (WIDTH <= STREAMED && step == steps && stages > 0) store_tile(), step = 0;
+  } while (stages > 0);
+}
+
+// Each half of a stage is read from shared memory while the half before it is decoded and multiplied.
+template <int WIDTH, class StoreTile>
+DEV void multiply_mma(Accumulators& acc, Ring& ring, int group, int split, int steps, int stages, StoreTile store_tile) {
+  const Operands mine(group, split, WIDTH);
+  const u32 token = threadIdx.x % 8, swizzled = token * 128 + (threadIdx.x % 32 / 8 ^ token) * 16;
+  struct { uint4 codes, tokens[WIDTH / 8][2]; uint2 scales; } held[2][2];  // [half][slab]; tokens by 32 columns
+
+  auto read = [&](int half) {
+#pragma unroll
+    for (int slab = 0; slab < 2; ++slab) {
+      const u32 piece = ring.address() + slab * PIECE_BYTES, tokens = ring.address() + mine.tokens[slab] + half * WIDTH * 128;
+      held[half][slab].codes = load_shared<uint4>(piece + mine.codes + half * (PIECE_CODES / 2));
+      held[half][slab].scales = load_shared<uint2>(piece + mine.scales + half * 8);
+#pragma unroll
+      for (int i = 0; i < WIDTH / 4; ++i)
+        held[half][slab].tokens[i / 2][i % 2] = load_matrices(tokens + i / 2 * 1024 + (swizzled ^ i % 2 * 64));
+    }
+  };
+  auto multiply_half = [&](int half) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int k = i / 2, slab = i % 2;
+      const auto& operands = held[half][slab];
+      u32 a[4];
+      decode_int4(word(operands.codes, k), k < 2 ? operands.scales.x : operands.scales.y, a);
+#pragma unroll
+      for (int j = 0; j < WIDTH / 8; ++j)
+        mma(acc[slab] + j * 4, a, word(operands.tokens[j][k / 2], k % 2 * 2), word(operands.tokens[j][k / 2], k % 2 * 2 + 1));
+    }
+  };
+  auto clear = [&] {
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) acc[i % 2][i / 2] = 0;
+  };
+
+  clear();
+  ring.advance(stage_bytes(WIDTH, split));
+  barrier_wait(ring.full(), ring.parity());
+  read(0);
+  int step = 0;
+#pragma unroll 1
+  do {
+    read(1), multiply_half(0);
+    u64& finished = ring.empty();
+    ++step, --stages;
+    if (stages > 0) ring.advance(stage_bytes(WIDTH, split));  // after the last stage, reading it again is harmless
+    barrier_wait(ring.full(), ring.parity());
+    read(0), multiply_half(1);
+    warp_arrive(finished, stages > 0);
+    if (step == steps && stages > 0) store_tile(), clear(), step = 0;
   } while (stages > 0);
 }

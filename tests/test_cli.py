@@ -1,0 +1,77 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tetrad import cli
+from tetrad.bench import ours
+
+import samples
+
+
+def test_importing_touches_no_gpu_and_writes_nothing(tmp_path):
+    check = "import sys, torch, tetrad; assert not torch.cuda.is_initialized(); print(*sys.modules)"
+    environment = {**os.environ, "HOME": str(tmp_path), "TETRAD_CACHE_DIR": str(tmp_path / "cache")}
+    modules = subprocess.check_output([sys.executable, "-c", check], env=environment, cwd=tmp_path, text=True).split()
+    assert "tetrad.experts" in modules and "tetrad.backends.cuda" not in modules
+    assert not list(tmp_path.iterdir())
+
+
+def test_info(capsys):
+    assert cli.main(["info"]) == 0
+    printed = capsys.readouterr().out
+    assert "runs pytorch" in printed and "not wgmma: it needs a Hopper GPU" in printed and "4096 experts" in printed
+
+
+def test_bench_saves_its_rows(tmp_path, capsys):
+    assert cli.main(["bench", "--burst", "--only", " 128 tokens", "--json", str(tmp_path / "rows.json")]) == 0
+    printed, rows = capsys.readouterr().out, json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert all(word in printed for word in ("us", "GB/s", "TFLOP/s", "of floor", "All 2 cases passed"))
+    assert [len(row["us"]["tetrad"]) for row in rows] == [1, 2] and rows[0]["flops"] == rows[1]["flops"]
+    assert all(0 < row["error"]["tetrad"] < 1.2e-2 and row["floor_us"] >= row["read_us"] > 0 for row in rows)
+
+
+@samples.needs_shared
+@pytest.mark.parametrize("name", ["ct_int4_kimi_k2", "ct_int4_kimi_k25"])
+def test_bench_on_kimi_checkpoints(name, capsys):
+    assert cli.main(["bench", str(samples.SHARED / name), "--burst"]) == 0
+    assert "cases passed" in capsys.readouterr().out
+
+
+def test_bench_on_one_rank_of_a_checkpoint(tmp_path, capsys):
+    samples.save(tmp_path, *samples.checkpoint(samples.layer_weights(4, 128, 128)))
+    assert cli.main(["bench", str(tmp_path), "--ep", "2", "--tp", "2", "--burst"]) == 0
+    assert "cases passed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("spoil", [lambda out: out[-1].zero_(), lambda out: out.mul_(1.05), lambda out: out[0].fill_(torch.nan)])
+def test_bench_fails_on_a_wrong_result(monkeypatch, capsys, spoil):
+    prepare = ours.Tetrad.prepare
+
+    def spoiled(self, work):
+        call = prepare(self, work)
+        return lambda: (call(), spoil(work.out))
+
+    monkeypatch.setattr(ours.Tetrad, "prepare", spoiled)
+    assert cli.main(["bench", "--burst", "--only", "indexed"]) == 1
+    assert "tetrad is wrong on" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("bench /no/such/folder", "neither a folder nor a hub id"),
+        ("bench --layer 3", "need a checkpoint"),
+        ("bench folder --suite gemm", "cannot be combined"),
+        ("bench --only nothing", "matches no case"),
+        ("bench --json /no/such/folder/rows.json", "--json"),
+        ("compile --arch sm_80", "sm_80 has no kernels"),
+    ],
+)
+def test_errors_are_one_line(arguments, message, capsys):
+    assert cli.main(arguments.split()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line

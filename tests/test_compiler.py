@@ -1,0 +1,107 @@
+"""Compiling and caching. None of this needs a GPU."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tetrad import cli
+from tetrad.backends.cuda import cache, compiler, programs
+from tetrad.bench import floors
+
+try:
+    compiler.nvrtc_version()
+except compiler.CompileError as error:
+    if os.environ.get("CI"):
+        raise
+    pytest.skip(str(error), allow_module_level=True)
+
+TOY = compiler.Program("toy", 'extern "C" __global__ void toy(int* p) { *p = 1; }')
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TETRAD_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_every_program_compiles_without_spills_or_serialised_wgmma(folder, capsys):
+    assert cli.main(["compile", "--arch", "sm_90"]) == 0
+    assert capsys.readouterr().out.count("compiled in") == len(programs.everything()) == len(list(folder.iterdir()))
+    for program in *programs.everything(), floors.read_program():
+        binary = compiler.build(program, programs.ARCH)
+        assert binary.cubin.startswith(b"\x7fELF") and binary.cached == (program.name != "read")
+        memory = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", binary.log)
+        assert set(memory) == {"0"} and not re.search(r"C75\d\d|serialized|warning", binary.log), binary.log
+        if program.name not in ("routing", "read"):
+            assert "Used 168 registers" in binary.log  # what setmaxnreg shares out
+
+
+def test_the_key_covers_source_headers_and_architecture(folder):
+    changed = compiler.Program("toy", TOY.source + " "), compiler.Program("toy", TOY.source, (("a.cuh", ""),))
+    assert not any(compiler.build(program, "sm_90a").cached for program in (TOY, *changed))
+    assert not compiler.build(TOY, "sm_80").cached and compiler.build(TOY, "sm_90a").cached
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-9] + b"x" * 9])
+def test_a_damaged_entry_is_rebuilt(folder, damage):
+    first = compiler.build(TOY, "sm_90a")
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    second = compiler.build(TOY, "sm_90a")
+    assert not second.cached and second.cubin == first.cubin and compiler.build(TOY, "sm_90a").cached
+
+
+def test_a_failed_compile_shows_its_log_and_is_not_cached(folder):
+    with pytest.raises(compiler.CompileError, match='identifier "nonsense" is undefined'):
+        compiler.build(compiler.Program("broken", "__global__ void f() { nonsense; }"), "sm_90a")
+    assert not folder.exists()
+
+
+def test_a_cache_that_cannot_be_written(folder, capsys, monkeypatch):
+    folder.touch()  # a file in the way stops even root
+    monkeypatch.setattr(programs, "everything", lambda _: [TOY])
+    with pytest.warns(RuntimeWarning, match="TETRAD_CACHE_DIR"):
+        assert compiler.build(TOY, "sm_90a").cubin
+        assert cli.main(["compile"]) == 1
+    assert "cannot write the kernel cache" in capsys.readouterr().err
+
+
+def test_the_default_folder_and_a_user_without_a_home(monkeypatch, tmp_path):
+    def no_home():
+        raise RuntimeError
+
+    monkeypatch.delenv("TETRAD_CACHE_DIR", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert cache.folder() == tmp_path / "tetrad"
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    assert cache.folder() == Path.home() / ".cache" / "tetrad"
+    monkeypatch.setattr(Path, "home", no_home)
+    with pytest.warns(RuntimeWarning, match="no home"):
+        assert compiler.build(TOY, "sm_90a").cubin
+
+
+RANK = """
+import hashlib, sys
+from tetrad.backends.cuda import compiler, programs
+print("ready", flush=True)
+sys.stdin.readline()
+print(hashlib.sha256(compiler.build(programs.routing(), "sm_90a").cubin).hexdigest())
+"""
+
+
+def test_eight_ranks_start_at_once_and_one_is_killed(folder):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    ranks = [subprocess.Popen([sys.executable, "-c", RANK], **pipes) for _ in range(8)]
+    assert [rank.stdout.readline() for rank in ranks] == ["ready\n"] * 8
+    for rank in ranks:
+        print(file=rank.stdin, flush=True)
+    with pytest.raises(subprocess.TimeoutExpired):
+        ranks[0].wait(0.1)
+    ranks[0].kill()
+    digests = {rank.communicate(timeout=200)[0] for rank in ranks}
+    assert [rank.returncode for rank in ranks[1:]] == [0] * 7 and len(digests - {""}) == 1
+    assert compiler.build(programs.routing(), "sm_90a").cached

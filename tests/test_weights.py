@@ -1,0 +1,96 @@
+"""Quantizing and packing."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tetrad
+from tetrad import weights
+
+import oracle
+import samples
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+def test_quantize_rounds_to_the_nearest_value(dtype):
+    original = (samples.rows(2, 64, 128).float() * torch.logspace(-3, 3, 64)[:, None]).to(dtype)
+    original[0, 0] = 0
+    w = tetrad.quantize(original, "int4")
+    assert (w.codes.shape, w.scales.shape, w.scales.dtype) == ((2, 64, 64), (2, 64, 4), torch.bfloat16)
+    steps = w.scales.double().repeat_interleave(32, -1)
+    assert ((oracle.values(w, slice(None)) - original).abs() <= steps * 0.500001).all()
+    assert (steps <= original.abs().unflatten(-1, (4, 32)).amax(-1).double().repeat_interleave(32, -1) / 7.4).all()
+
+
+def test_the_low_nibble_is_the_even_column():
+    w = tetrad.QuantizedWeight(torch.full((1, 16), 0xF0, dtype=torch.uint8), torch.tensor([[-0.5]]).bfloat16(), "int4")
+    assert w.dequantize(torch.float32).tolist() == [[4, -3.5] * 16]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+def test_dequantize_rounds_once(dtype):
+    w = samples.weight(3, 20, 96)
+    assert torch.equal(w.dequantize(dtype), oracle.values(w, slice(None)).to(dtype))
+
+
+@given(experts=st.integers(1, 5), n=st.integers(1, 600), groups=st.integers(1, 9), exponent=st.integers(-125, 115))
+def test_unpack_returns_the_same_codes_and_scales(real_device, monkeypatch, experts, n, groups, exponent):
+    monkeypatch.setattr(weights, "_SLICE_VALUES", 1 << 15)
+    w = samples.weight(experts, n, 32 * groups, real_device)
+    w.scales.mul_(2.0**exponent)
+    back = tetrad.pack(w).unpack()
+    assert torch.equal(back.codes, w.codes) and torch.equal(back.scales, w.scales)
+
+
+def test_a_layer_packed_in_slices(monkeypatch):
+    three, inputs = samples.layer_weights(2, 288, 352), (samples.rows(3, 288), *samples.routing(3, 2, 2))
+    monkeypatch.setattr(weights, "_SLICE_VALUES", 1)
+    oracle.assert_rows(tetrad.Experts(*three)(*inputs), oracle.layer(inputs[0], three, *inputs[1:]), 1.2e-2)
+
+
+def test_a_matrix_needs_no_expert_axis():
+    w = tetrad.quantize(samples.rows(40, 64), "int4", 32)
+    p = tetrad.pack(w)
+    assert p.shape == w.shape == (40, 64) and torch.equal(p.unpack().dequantize(), w.dequantize())
+
+
+def test_four_and_a_half_bits_per_value():
+    assert tetrad.pack(samples.weight(2, 512, 7168)).nbytes == 2 * (512 * 7168 * 4.5 / 8 + 128)
+
+
+def test_an_expert_is_one_row_of_bytes():
+    w = samples.weight(3, 40, 64)
+    w.scales[2] *= 1000
+    p = tetrad.pack(w)
+    p.data[0] = p.data[2]
+    assert torch.equal(p.unpack().dequantize(), w.dequantize()[[2, 1, 2]])
+
+
+def test_pack_into_an_earlier_result():
+    p, w = tetrad.pack(samples.weight(2, 40, 64)), samples.weight(2, 40, 64, seed=1)
+    assert tetrad.pack(w, out=p) is p and torch.equal(p.unpack().dequantize(), w.dequantize())
+
+
+@pytest.mark.parametrize(
+    ("scale", "problem"), [(math.nan, "NaN"), (-math.inf, "infinity"), (2.0**122, "too large"), (-1e-37, "too wide")]
+)
+def test_scales_that_cannot_be_decoded_are_refused(real_device, scale, problem):
+    w = samples.constant_weight(3, 40, 64, 1000.0, real_device)
+    p = tetrad.pack(w)
+    before = p.data.clone()
+    w.scales[:, 0], w.scales[2, 7, 1] = 2, scale
+    with pytest.raises(ValueError, match=rf"w\.scales of expert 2 .*{problem}"):
+        tetrad.pack(w, out=p)
+    assert torch.equal(p.data, before)
+
+
+def test_a_group_of_zeros_may_have_any_tiny_scale(device):
+    """Quantizers give such groups the smallest normal number."""
+    w = samples.constant_weight(1, 4, 64, 1000.0, device)
+    w.codes[..., 16:], w.scales[..., 1] = 0x88, 1.2e-38
+    x = torch.cat([torch.zeros(1, 32), torch.full((1, 32), 1e30)], 1).bfloat16().to(device)
+    assert not tetrad.grouped_contiguous(x, tetrad.pack(w), samples.ints([0], device)).any()
+    assert torch.equal(tetrad.pack(w).unpack().dequantize(), w.dequantize())
