@@ -54,7 +54,9 @@ def test_other_formats_are_refused_by_name():
 @pytest.mark.parametrize("names", [("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")])
 def test_naming(tmp_path, prefix, names):
     config, tensors = samples.checkpoint(WEIGHTS, prefix, names)
-    assert_loads(samples.save(tmp_path, {"text_config": config} if "language" in prefix else config, tensors, by_expert))
+    assert_loads(
+        samples.save(tmp_path, {"text_config": config} if "language" in prefix else config, tensors, by_expert)
+    )
 
 
 def test_files_as_people_keep_them(tmp_path, monkeypatch):

@@ -47,7 +47,9 @@ def test_bench_on_one_rank_of_a_checkpoint(tmp_path, capsys):
     assert "cases passed" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("spoil", [lambda out: out[-1].zero_(), lambda out: out.mul_(1.05), lambda out: out[0].fill_(torch.nan)])
+@pytest.mark.parametrize(
+    "spoil", [lambda out: out[-1].zero_(), lambda out: out.mul_(1.05), lambda out: out[0].fill_(torch.nan)]
+)
 def test_bench_fails_on_a_wrong_result(monkeypatch, capsys, spoil):
     prepare = ours.Tetrad.prepare
 

@@ -62,7 +62,10 @@ BAD = {
         "block_m": [0, 4],
         "out": [torch.zeros(16, 32), X, torch.zeros(32, 16).bfloat16().T, torch.zeros(16, 33).bfloat16()[:, 1:]],
     },
-    tetrad.grouped_contiguous: {"m_indices": [IDS[:4, 0], IDS[:, 0].long()], "out": [X[:, 32:], X[:1, :32].expand(8, 32)]},
+    tetrad.grouped_contiguous: {
+        "m_indices": [IDS[:4, 0], IDS[:, 0].long()],
+        "out": [X[:, 32:], X[:1, :32].expand(8, 32)],
+    },
     tetrad.grouped_masked: {
         "x": [X, GROUPED[:3]],
         "p": [None],

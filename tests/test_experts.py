@@ -23,7 +23,10 @@ def check_layer(weights, x, ids, router_weights, **options):
 
 
 def problem(device, tokens=5, experts=4, hidden=128, intermediate=64, top_k=2):
-    weights, x = samples.layer_weights(experts, hidden, intermediate, device), samples.rows(tokens, hidden, device=device)
+    weights, x = (
+        samples.layer_weights(experts, hidden, intermediate, device),
+        samples.rows(tokens, hidden, device=device),
+    )
     return weights, x, *samples.routing(tokens, experts, top_k, device)
 
 
@@ -77,7 +80,10 @@ def test_activation_values_one_by_one(device, name):
 
 @pytest.mark.parametrize(("value", "limit", "expected"), [(20, 10, 99.995), (300, None, 90000)])
 def test_clamp_and_range(device, value, limit, expected):
-    first, down = samples.constant_weight(1, 32, 32, value / 32, device), samples.constant_weight(1, 32, 32, 1 / 32, device)
+    first, down = (
+        samples.constant_weight(1, 32, 32, value / 32, device),
+        samples.constant_weight(1, 32, 32, 1 / 32, device),
+    )
     x, one = torch.ones(1, 32, device=device).bfloat16(), torch.ones(1, 1, device=device)
     y = tetrad.Experts(first, first, down, limit=limit)(x, ints([[0]], device), one)
     assert y.tolist() == [[float(torch.tensor(expected).bfloat16())] * 32]
@@ -94,7 +100,9 @@ def test_skipped_slots_give_exact_zeros(device):
     weights, x, _, _ = problem(device, tokens=2)
     x[1] = math.nan
     router_weights = torch.tensor([[0.5, math.nan], [math.nan, math.nan]], device=device)
-    y = check_layer(weights, x, ints([[0, -1], [-1, -1]], device), router_weights, down_bias=samples.rows(4, 128, device=device))
+    y = check_layer(
+        weights, x, ints([[0, -1], [-1, -1]], device), router_weights, down_bias=samples.rows(4, 128, device=device)
+    )
     assert not y[1].any()
 
 
@@ -110,7 +118,9 @@ def test_ids_out_of_range_are_skipped(device, mapped):
 def test_repeated_ids(device):
     weights, x, _, _ = problem(device, tokens=64)
     experts, both = tetrad.Experts(*weights), torch.tensor([[0.25, 0.75]], device=device)
-    assert_same_bits(experts(x[:1], ints([[3, 3]], device), both), experts(x[:1], ints([[3]], device), both.sum(1, True)))
+    assert_same_bits(
+        experts(x[:1], ints([[3, 3]], device), both), experts(x[:1], ints([[3]], device), both.sum(1, True))
+    )
     check_layer(weights, x, ints([[0] * 8] * 64, device), samples.routing(64, 8, 8, device)[1])
 
 

@@ -142,7 +142,9 @@ def test_each_expert_has_its_own_scale_range(device):
     w, x = samples.weight(2, 64, 64, device), samples.rows(2, 64, device=device)
     w.scales[0] *= 2.0**-100
     w.scales[1] *= 2.0**100
-    assert_rows(tetrad.grouped_contiguous(x, tetrad.pack(w), ints([0, 1], device)), oracle.gemm(x, w, ints([0, 1], device)))
+    assert_rows(
+        tetrad.grouped_contiguous(x, tetrad.pack(w), ints([0, 1], device)), oracle.gemm(x, w, ints([0, 1], device))
+    )
 
 
 def test_strided_and_misaligned_arguments(device):

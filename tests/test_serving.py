@@ -250,7 +250,10 @@ def test_soak(first, use_backend):
         count, top_k = choose.randint(1, choose.choice([4, 4, 12, 40])), choose.randint(1, 8)
         hidden, intermediate = (32 * choose.randint(2, choose.choice([8, 40, 130])) for _ in range(2))
         tokens, source = choose.randint(1, choose.choice([4, 40, 600])), samples.rng(seed, GPU)
-        weights, x = samples.layer_weights(count, hidden, intermediate, GPU, seed), samples.rows(tokens, hidden, device=GPU)
+        weights, x = (
+            samples.layer_weights(count, hidden, intermediate, GPU, seed),
+            samples.rows(tokens, hidden, device=GPU),
+        )
         ids = (torch.rand(tokens, top_k, **source) ** choose.choice([1, 3]) * (count + 1)).int() - choose.randint(0, 1)
         form, p = choose.choice(["layer", "layer", "indexed", "contiguous", "masked"]), tetrad.pack(weights[0])
         try:

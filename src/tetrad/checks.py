@@ -1,4 +1,4 @@
-"""Checks of public arguments. They read only metadata, so they never wait for a GPU and torch.compile can trace them."""
+"""Checks of public arguments. They read only metadata: they never wait for a GPU, and torch.compile traces them."""
 
 from typing import Any
 

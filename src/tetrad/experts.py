@@ -106,10 +106,9 @@ class Experts(torch.nn.Module):
         checks.integer("top_k, the width of topk_ids,", topk_ids.shape[1], 1, MAX_TOP_K)
         checks.tensor("topk_weights", topk_weights, FLOATS, topk_ids.shape, gate_up.device)
         out = ops.output(out, x, x.shape)
-        tensors = x, gate_up, down, topk_ids, topk_weights, expert_map, out
         if signature is None:
-            operators.experts(*tensors, *self._settings())
-        elif call := operators.run_layer(self._layer, *tensors):
+            operators.experts(x, gate_up, down, topk_ids, topk_weights, expert_map, out, *self._settings())
+        elif call := operators.run_layer(self._layer, x, gate_up, down, topk_ids, topk_weights, expert_map, out):
             if len(_known_calls) >= _MAX_KNOWN_CALLS:
                 _known_calls.clear()
             _known_calls[signature] = call

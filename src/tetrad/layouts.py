@@ -88,4 +88,8 @@ def sections(data: Tensor, n: int, k: int) -> tuple[Tensor, Tensor, Tensor]:
     size = panels * depth * 2 * PIECE_BYTES
     trailer = data[:, size:].view(torch.float32)
     bias = trailer[:, FACTOR_BYTES // 4 :][:, :n]
-    return data[:, :size].unflatten(1, (panels, depth, 2, PIECE_BYTES)), trailer[:, : FACTOR_BYTES // 4].unflatten(1, (-1, 2)), bias
+    return (
+        data[:, :size].unflatten(1, (panels, depth, 2, PIECE_BYTES)),
+        trailer[:, : FACTOR_BYTES // 4].unflatten(1, (-1, 2)),
+        bias,
+    )

@@ -86,7 +86,9 @@ def _end(matrix: Tensor) -> int:
 def _gemm(x: Tensor, data: Tensor, routing: Indexed | Contiguous | Masked, invariant: bool, out: Tensor) -> None:
     if out.numel():
         x, out = _operands(x, out)
-        dispatch.backend(x.device).gemm(x, PackedWeight(data.contiguous(), out.shape[1], x.shape[1]), routing, invariant, out)
+        dispatch.backend(x.device).gemm(
+            x, PackedWeight(data.contiguous(), out.shape[1], x.shape[1]), routing, invariant, out
+        )
 
 
 def _top_k(ids: Tensor, expert_map: Tensor | None) -> TopK:

@@ -62,7 +62,9 @@ def indexed(
         raise ValueError(f"num_tokens_padded must hold one number, got shape {list(num_tokens_padded.shape)}")
     slots, blocks = sorted_ids.shape[0], expert_ids.shape[0]
     if blocks < slots // block_m:
-        raise ValueError(f"expert_ids has {blocks} entries, too few for {slots} sorted_ids in blocks of block_m={block_m}")
+        raise ValueError(
+            f"expert_ids has {blocks} entries, too few for {slots} sorted_ids in blocks of block_m={block_m}"
+        )
     check_routes("sorted_ids", slots, MAX_ROUTES + MAX_EXPERTS * MAX_BLOCK_M)
     check_routes("x", x.shape[0] * top_k)
     out = output(out, x, (x.shape[0] * top_k, p.n))

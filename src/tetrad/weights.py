@@ -73,7 +73,9 @@ class QuantizedWeight:
             raise TypeError(f"dtype must be one of {', '.join(map(str, FLOATS))}; got {dtype}")
         values = torch.empty(self.shape, dtype=dtype, device=self.device)
         for part in slices(*stacked(values).shape):
-            stacked(values)[part] = formats.dequantize_int4(stacked(self.codes)[part], stacked(self.scales)[part], dtype)
+            stacked(values)[part] = formats.dequantize_int4(
+                stacked(self.codes)[part], stacked(self.scales)[part], dtype
+            )
         return values
 
 
@@ -97,7 +99,9 @@ def quantize(weight: Tensor, format: str, group_size: int | None = None) -> Quan
 
 def _check_matrix(name: str, value: Tensor) -> None:
     if value.ndim not in (2, 3) or value.numel() == 0:
-        raise ValueError(f"{name} must be a matrix or a stack of matrices, and not empty; got shape {list(value.shape)}")
+        raise ValueError(
+            f"{name} must be a matrix or a stack of matrices, and not empty; got shape {list(value.shape)}"
+        )
 
 
 def stacked(matrices: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ template <int> DEV void shrink_registers() {}
 template <int> DEV void grow_registers() {}
 DEV void wgmma_fence() {}
 DEV void wgmma_commit() {}
-template <int> DEV void wgmma_wait() {}
+DEV void wgmma_wait() {}
 template <class T> DEV void pin(T&) {}
 
 DEV float half_of(u32 pair, int half) { return __uint_as_float(pair >> half * 16 << 16); }

@@ -63,7 +63,8 @@ def run(args: argparse.Namespace) -> None:
     labels = [case.label for _, listed in jobs for case in listed]
     width = max(map(len, labels), default=4)
     rival = f"{'humming us':>20}{'speed-up':>10}" if args.against else ""
-    print(f"{'case':<{width}}{'error':>9}{'us':>20}{'GB/s':>8}{'TFLOP/s':>9}{'of floor':>10}{rival}", flush=True)
+    if labels:
+        print(f"{'case':<{width}}{'error':>9}{'us':>20}{'GB/s':>9}{'TFLOP/s':>10}{'of floor':>10}{rival}", flush=True)
     try:
         with tqdm(total=len(labels), desc="checking and timing", unit="case", leave=False, disable=None) as progress:
             for make_model, listed in jobs:
@@ -71,7 +72,8 @@ def run(args: argparse.Namespace) -> None:
                     report["rows"].append(dataclasses.asdict(row))
                     progress.write(_line(row, width))
                     progress.update()
-        print(f"\nAll {len(labels)} cases passed: every row is within tolerance of float64. Two times are gate_up / down.")
+        if labels:
+            print(f"\nAll {len(labels)} cases passed: every row matches float64. Two times are gate_up / down.")
         if "costs" in suites:
             report["costs"] = costs.measure(device)
             print(*(f"{name}: {value:.4g}" for name, value in report["costs"].items()), sep="\n")
@@ -108,7 +110,9 @@ def _checkpoint_jobs(args: argparse.Namespace, device: torch.device) -> list[_Jo
     options = checkpoints.read_layer(checkpoint, layer, (0, args.ep), (0, args.tp))
     options.pop("expert_map", None)  # the cases route to local experts only
     gate, up, down = (options.pop(name).to(device) for name in ("gate", "up", "down"))
-    gate_up = tetrad.QuantizedWeight(torch.cat([gate.codes, up.codes], 1), torch.cat([gate.scales, up.scales], 1), "int4")
+    gate_up = tetrad.QuantizedWeight(
+        torch.cat([gate.codes, up.codes], 1), torch.cat([gate.scales, up.scales], 1), "int4"
+    )
     experts, hidden, intermediate = down.shape
     top_k = min(model_facts.setting(checkpoint, "num_experts_per_tok") or 8, experts)
     shape = cases.Shape(f"{Path(args.checkpoint).name} #{layer}", experts, hidden, intermediate, top_k)
@@ -121,6 +125,6 @@ def _line(row: Row, width: int) -> str:
         return f"{' / '.join(f'{us:.1f}' for us in row.us[name]):>20}"
 
     us = sum(row.us["tetrad"])
-    rates = f"{row.bytes / us / 1e3:>8.4g}{row.flops / us / 1e6:>9.3g}{row.floor_us / us:>10.0%}"
+    rates = f"{row.bytes / us / 1e3:>9.4g}{row.flops / us / 1e6:>10.3g}{row.floor_us / us:>10.0%}"
     rival = f"{times('humming')}{sum(row.us['humming']) / us:>9.2f}x" if "humming" in row.us else ""
     return f"{row.case:<{width}}{row.error['tetrad']:>9.1e}{times('tetrad')}{rates}{rival}"

@@ -34,7 +34,9 @@ def measure(device: torch.device) -> dict[str, float]:
         call, shape = call_with(tokens), cases.EP8
         scratch = _peak_bytes(call) - tokens * shape.hidden * 2
         costs[f"scratch_{tokens}_tokens_mib"] = scratch / 2**20
-        costs[f"routing_{tokens}_tokens_mib"] = (scratch - tokens * shape.top_k * (shape.hidden + shape.intermediate) * 2) / 2**20
+        costs[f"routing_{tokens}_tokens_mib"] = (
+            scratch - tokens * shape.top_k * (shape.hidden + shape.intermediate) * 2
+        ) / 2**20
         costs[f"time_{tokens}_tokens_ms"] = timing.microseconds(call, device, timing.SUSTAINED) / 1e3
     return costs
 

@@ -3,7 +3,6 @@
 import functools
 import struct
 from collections.abc import Callable
-from dataclasses import replace
 from importlib import resources
 
 import torch
@@ -33,8 +32,8 @@ def _reader(device: torch.device) -> Callable[[Tensor], object]:
 class Floors:
     def __init__(self, device: torch.device, method: timing.Method) -> None:
         self._device, self._read = device, _reader(device)
-        # A read draws too little power to be slowed by a longer run.
-        self._read_method = replace(method, warmup_ms=min(method.warmup_ms, 25), measure_ms=min(method.measure_ms, 100))
+        # A read draws too little power to be slowed by a longer run. The median keeps a host stall out of the floor.
+        self._read_method = timing.Method("read", min(method.warmup_ms, 25), min(method.measure_ms, 100), "median")
         self.read_us = functools.cache(self._time_read)
         # CPUs without BF16 instructions emulate them, so the PyTorch backend's FP32 is their yardstick.
         size, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (768, torch.float32)

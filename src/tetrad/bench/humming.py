@@ -64,7 +64,9 @@ class Humming:
         """Tetrad's `align`, charged once; gate_up; a fused SwiGLU; down; a fused weighted sum."""
         (gate_up, first_block), (down, second_block) = self._gemm("gate_up", work.case), self._gemm("down", work.case)
         shape, routes = work.case.shape, work.ids.numel()
-        both, hidden, y = (work.x.new_empty(routes, n) for n in (2 * shape.intermediate, shape.intermediate, shape.hidden))
+        both, hidden, y = (
+            work.x.new_empty(routes, n) for n in (2 * shape.intermediate, shape.intermediate, shape.hidden)
+        )
         uncharged = None if second_block == first_block else _align(work, second_block)
 
         def call() -> None:

@@ -19,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(1) read_bytes(const ReadArgs args) 
     if (i >= DEPTH && i - DEPTH < mine) barrier_wait(barrier, (i / DEPTH - 1) % 2);
     if (i >= mine) continue;
     barrier_arrive_expecting(barrier, BYTES);
-    copy_bulk(shared_address(dynamic_shared()) + i % DEPTH * BYTES, args.from + ((u64)i * gridDim.x + blockIdx.x) * BYTES,
-              BYTES, barrier, policy_evict_first());
+    const char* from = args.from + ((u64)i * gridDim.x + blockIdx.x) * BYTES;
+    copy_bulk(shared_address(dynamic_shared()) + i % DEPTH * BYTES, from, BYTES, barrier, policy_evict_first());
   }
 }

@@ -72,7 +72,9 @@ class Runner:
             error = worst_row_error(work.out, expected)
             # A rival is only checked for being driven correctly: its own rounding is its own affair.
             if not error <= (tolerance if contender.name == Tetrad.name else 0.05):
-                raise WrongResultError(f"{contender.name} is wrong on {row.case} ({work.stage}): a row is off by {error:.2g}")
+                raise WrongResultError(
+                    f"{contender.name} is wrong on {row.case} ({work.stage}): a row is off by {error:.2g}"
+                )
             row.error[contender.name] = max(row.error[contender.name], error)
             row.us[contender.name].append(timing.microseconds(call, self._device, self._method))
         read_us = self.floors.read_us(work.weight_bytes())

@@ -12,6 +12,7 @@ class Method:
     name: str
     warmup_ms: int
     measure_ms: int
+    statistic: str = "mean"
 
 
 SUSTAINED = Method("sustained", 100, 700)  # long enough for a GPU to reach its power limit
@@ -19,11 +20,11 @@ BURST = Method("burst", 5, 40)
 
 
 def microseconds(call: Callable[[], object], device: torch.device, method: Method) -> float:
-    """The mean time of a call. On a GPU: between CUDA events, with L2 flushed before each call."""
+    """The time of a call. On a GPU: between CUDA events, with L2 flushed before each call."""
     if device.type == "cuda":
         from triton.testing import do_bench
 
-        return float(do_bench(call, warmup=method.warmup_ms, rep=method.measure_ms, return_mode="mean")) * 1e3
+        return float(do_bench(call, warmup=method.warmup_ms, rep=method.measure_ms, return_mode=method.statistic)) * 1e3
     call()
     start, calls = time.perf_counter(), 0
     while calls == 0 or time.perf_counter() - start < method.measure_ms / 1e3:

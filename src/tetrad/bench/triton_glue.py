@@ -7,7 +7,13 @@ from torch import Tensor
 
 @triton.jit
 def _swiglu(
-    both: tl.tensor, experts: tl.tensor, out: tl.tensor, routes: int, n: tl.constexpr, rows: tl.constexpr, block: tl.constexpr
+    both: tl.tensor,
+    experts: tl.tensor,
+    out: tl.tensor,
+    routes: int,
+    n: tl.constexpr,
+    rows: tl.constexpr,
+    block: tl.constexpr,
 ) -> None:
     route = tl.program_id(0).to(tl.int64) * rows + tl.arange(0, rows)[:, None]
     feature = tl.program_id(1) * block + tl.arange(0, block)[None, :]

@@ -69,7 +69,9 @@ class Workload:
                 self.expert_map = torch.where(every < experts, every, -1)
 
         routes = len(self.route_experts)
-        self.x = torch.randn(routes // self.top_k, self.weights[0].shape[2], device=device, generator=generator).bfloat16()
+        self.x = torch.randn(
+            routes // self.top_k, self.weights[0].shape[2], device=device, generator=generator
+        ).bfloat16()
         self.out = self.x.new_empty(len(self.x) if stage == "layer" else routes, self.weights[-1].shape[1])
 
     def weight_bytes(self) -> int:
@@ -90,7 +92,8 @@ class Workload:
         for expert in self.route_experts[self.route_experts >= 0].unique().tolist():
             routes = (self.route_experts == expert).nonzero()[:, 0]
             first, *second = (
-                QuantizedWeight(w.codes[expert], w.scales[expert], "int4").dequantize(torch.float64) for w in self.weights
+                QuantizedWeight(w.codes[expert], w.scales[expert], "int4").dequantize(torch.float64)
+                for w in self.weights
             )
             y = self.x[routes // self.top_k].double() @ first.T
             if second:

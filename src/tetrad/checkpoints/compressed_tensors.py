@@ -24,7 +24,9 @@ def check_config(source: str, config: Any) -> None:
         schemes = [{"symmetric": True, **group["weights"]} for group in config["config_groups"].values()]
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"{source} has no readable config_groups.*.weights in its quantization_config") from error
-    faults = [[f"{key}={scheme.get(key)}" for key in _REQUIRED if scheme.get(key) != _REQUIRED[key]] for scheme in schemes]
+    faults = [
+        [f"{key}={scheme.get(key)}" for key in _REQUIRED if scheme.get(key) != _REQUIRED[key]] for scheme in schemes
+    ]
     if all(faults):
         found = ", ".join([f"format={config.get('format')}", *min(faults, key=len, default=[])])
         raise ValueError(f"{source} has an unsupported quantization scheme ({found}). {_SUPPORTED}")
@@ -38,13 +40,17 @@ def read(checkpoint: Checkpoint, module: str) -> tuple[Tensor, Tensor]:
             raise ValueError(f"{module}.{suffix} exists, so this matrix {meaning}. {_SUPPORTED}")
     words, scales = checkpoint.tensor(f"{module}.weight_packed"), checkpoint.tensor(f"{module}.weight_scale")
     if words.dtype != torch.int32 or words.ndim != 2:
-        raise ValueError(f"{module}.weight_packed is {words.dtype} {list(words.shape)}, not an int32 matrix. {_SUPPORTED}")
+        raise ValueError(
+            f"{module}.weight_packed is {words.dtype} {list(words.shape)}, not an int32 matrix. {_SUPPORTED}"
+        )
     n, k = words.shape[0], words.shape[1] * 8
-    if f"{module}.weight_shape" in checkpoint.shard_of:
-        if (stated := checkpoint.tensor(f"{module}.weight_shape").tolist()) != [n, k]:
-            raise ValueError(f"{module}.weight_shape is {stated}, but 4-bit codes would make it {[n, k]}. {_SUPPORTED}")
+    name = f"{module}.weight_shape"
+    if name in checkpoint.shard_of and (stated := checkpoint.tensor(name).tolist()) != [n, k]:
+        raise ValueError(f"{name} is {stated}, but 4-bit codes would make it {[n, k]}. {_SUPPORTED}")
     if scales.dtype != torch.bfloat16 or scales.shape != (n, k / GROUP_SIZE):
-        raise ValueError(f"{module}.weight_scale is {scales.dtype} {list(scales.shape)} for {[n, k]} values. {_SUPPORTED}")
+        raise ValueError(
+            f"{module}.weight_scale is {scales.dtype} {list(scales.shape)} for {[n, k]} values. {_SUPPORTED}"
+        )
     if not scales.isfinite().all():
         raise ValueError(f"{module}.weight_scale holds a NaN or an infinity; quantize the model again")
     return words.view(torch.uint8), scales  # little-endian words put column 2i in the low nibble of byte i

@@ -61,7 +61,9 @@ class Checkpoint:
             try:
                 self._opened[shard] = safe_open(self._require(shard), framework="pt")
             except SafetensorError as error:
-                raise ValueError(f"{shard} in {self.source} is truncated or corrupt; fetch it again ({error})") from error
+                raise ValueError(
+                    f"{shard} in {self.source} is truncated or corrupt; fetch it again ({error})"
+                ) from error
         return self._opened[shard]
 
     def _json(self, name: str) -> dict[str, Any]:

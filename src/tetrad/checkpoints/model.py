@@ -42,7 +42,9 @@ def _matches(checkpoint: Checkpoint) -> list[re.Match[str]]:
 def expert_layers(checkpoint: Checkpoint) -> list[int]:
     if layers := sorted({int(match["layer"]) for match in _matches(checkpoint)}):
         return layers
-    raise ValueError(f"{checkpoint.source} has no routed experts: no tensor is named like layers.L.mlp.experts.E.up_proj")
+    raise ValueError(
+        f"{checkpoint.source} has no routed experts: no tensor is named like layers.L.mlp.experts.E.up_proj"
+    )
 
 
 def find_layer(checkpoint: Checkpoint, layer: int) -> Layer:

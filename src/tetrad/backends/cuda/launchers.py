@@ -101,7 +101,13 @@ class Wgmma:
         combine_blocks = tokens * -(-vectors[0] // _COMBINE_THREADS)
 
         def weighted(
-            x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None, out: Tensor
+            x: Tensor,
+            gate_up: Tensor,
+            down: Tensor,
+            ids: Tensor,
+            weights: Tensor,
+            expert_map: Tensor | None,
+            out: Tensor,
         ) -> None:
             plan, given = self._device.allocate(end), (ids.data_ptr(), _address(expert_map), *facts)
             try:

@@ -39,7 +39,9 @@ def _sizes(*structs: arguments.Arguments) -> str:
 
 def routing() -> Program:
     """The small kernels around the GEMM."""
-    sizes = _sizes(arguments.PLAN, arguments.CHUNK, arguments.COUNTS, arguments.BLOCKS, arguments.SORT, arguments.COMBINE)
+    sizes = _sizes(
+        arguments.PLAN, arguments.CHUNK, arguments.COUNTS, arguments.BLOCKS, arguments.SORT, arguments.COMBINE
+    )
     return Program("routing", f'#include "combine.cuh"\n{sizes}', headers())
 
 

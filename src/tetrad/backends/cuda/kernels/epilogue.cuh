@@ -58,14 +58,16 @@ struct Rows {
 
 // With VECTOR, the thread's rows are all live or all dead, and a token's features leave in one store.
 template <class Activation, bool GATED, bool VECTOR, int WIDTH>
-DEV void store(const Accumulators& acc, const Rows& rows, const Routes& routes, const GemmArgs& args, const Gemm& gemm, int width) {
+DEV void store(const Accumulators& acc, const Rows& rows, const Routes& routes, const GemmArgs& args, const Gemm& gemm,
+               int width) {
   constexpr int FEATURES = GATED ? 2 : 4;
   char* out = gemm.out + rows.first / 4 * FEATURES * 2;
   const u32 stride = gemm.out_stride, limit = rows.live ? args.routes : 0;
   u32 to_rows[WIDTH / 4];
   auto fetch_rows = [&](int from, int to) {  // well ahead of their use: a shuffle queues behind the stores
 #pragma unroll
-    for (int i = from * 2; i < min(to, WIDTH / 8) * 2; ++i) pin(to_rows[i] = routes.get(i / 2, threadIdx.x % 4 * 2 + i % 2));
+    for (int i = from * 2; i < min(to, WIDTH / 8) * 2; ++i)
+      pin(to_rows[i] = routes.get(i / 2, threadIdx.x % 4 * 2 + i % 2));
   };
   fetch_rows(0, 2);
 #pragma unroll
@@ -89,7 +91,8 @@ DEV void store(const Accumulators& acc, const Rows& rows, const Routes& routes, 
       } else {
 #pragma unroll
         for (int f = 0; f < FEATURES; ++f)
-          store_if(row < limit && rows.live >> f * (4 / FEATURES) & 1, to + 2 * f, u16((f < 2 ? rounded.x : rounded.y) >> f % 2 * 16));
+          store_if(row < limit && rows.live >> f * (4 / FEATURES) & 1, to + 2 * f,
+                   u16((f < 2 ? rounded.x : rounded.y) >> f % 2 * 16));
       }
     }
   }

@@ -2,24 +2,25 @@
 // With GEMMS = 2 it runs a layer's two GEMMs in one launch, with the activation between them.
 // Rows of `out` that no route names are not written. One persistent block per SM; any number of them may be resident.
 //
-//   warps 0-7    two consumer warpgroups: decode, wgmma, store     multiply.cuh, epilogue.cuh
-//   warp  8      scheduler: claims and lists tiles, loads weights  schedule.cuh, load.cuh
-//   warp  9      relay: fences the gathered tokens for wgmma       load.cuh
-//   warps 10-11  token gatherers: 16-byte copies                   load.cuh
+//   warps 0-7    two consumer warpgroups: decode, multiply, store        multiply.cuh, epilogue.cuh
+//   warp  8      scheduler: claims and lists items, loads their weights  schedule.cuh, load.cuh
+//   warp  9      relay: fences the gathered tokens for wgmma             load.cuh
+//   warps 10-11  gatherers: copy token rows, 16 bytes at a time          load.cuh
 //
-// Shared memory (pipeline.cuh): a 220 KiB ring of stages, then 6 tile descriptors, then the barriers.
+// Shared memory (pipeline.cuh): a 226 KiB ring of stages, then 2 items, then the barriers.
 //
-//   barrier   one per   waited on by           arrivals
-//   listed    tile      all other warps        the scheduler
-//   retired   tile      scheduler              11 other warps
-//   landed    stage     relay                  64 gatherer threads
-//   full      stage     consumers              the scheduler with the weights' bytes, and the relay
-//   empty     stage     scheduler, gatherers   8 consumer warps
+//   barrier   one per   waited on by      arrivals
+//   listed    item      all other warps   the scheduler
+//   retired   item      scheduler         11 other warps
+//   granted   stage     gatherers         the scheduler, once the stage's bytes are free
+//   landed    stage     relay             64 gatherer threads
+//   full      stage     consumers         the scheduler with the weights' bytes, and the relay
+//   empty     stage     scheduler         8 consumer warps
 #pragma once
 #include "epilogue.cuh"
 #include "schedule.cuh"
 
-constexpr int GEMM_THREADS = CONSUMER_THREADS + 128;
+constexpr int GEMM_THREADS = CONSUMER_THREADS + 128, WARPS = GEMM_THREADS / 32;
 constexpr int CONSUMER_REGISTERS = 224, PRODUCER_REGISTERS = 56;
 static_assert(2 * CONSUMER_REGISTERS + PRODUCER_REGISTERS == 3 * 168, "the block is launched with 168 a thread");
 
@@ -35,13 +36,12 @@ DEV void consume(const GemmArgs& args) {
     const float* trailer = gemm.trailer(item.expert);
     const bool vector = split < 4 && gemm.n % 4 == 0;
     const Routes routes(args, item);
-    int stored = 0;  // slabs
-
     const bool streamed = which == GEMMS - 1 && split == 1 && vector && width <= STREAMED;
     const int stages = streamed ? item.stages : item.steps;
+    int stored = 0;  // slabs of the first GEMM, which the second one's gatherers wait for
 
     for (int first = item.slab; first < item.end_slab; first += item.tile_slabs()) {
-      const int own = split == 1 ? group * 2 : 0;
+      const int own = split == 1 ? group * 2 : 0;  // the consumers of a split tile share its slabs
       Rows rows(gemm, trailer, first + own, split);
       Accumulators acc;
       with_width(width, [&]<int WIDTH>() {
@@ -49,8 +49,9 @@ DEV void consume(const GemmArgs& args) {
           store<identity, false, true, WIDTH>(acc, rows, routes, args, gemm, WIDTH);
           rows.move_to(gemm, trailer, (first += 4) + own, 1);
         };
-        if constexpr (WIDTH <= MMA_WIDTH) multiply_mma<WIDTH>(acc, ring, group, split, item.steps, stages, store_tile);
-        else multiply_wgmma<WIDTH>(acc, ring, group, split, item.steps, stages, store_tile);
+        if constexpr (WIDTH > MMA_WIDTH) multiply_wgmma<WIDTH>(acc, ring, group, split, item.steps, stages, store_tile);
+        else if (split < 4) multiply_mma<WIDTH, false>(acc, ring, group, split, item.steps, stages, store_tile);
+        else multiply_mma<WIDTH, true>(acc, ring, group, 4, stages, stages, [] {});
       });
       const int slab = first + own;
       if (split > 1) reduce_split(acc, ring, group, split, width);
@@ -79,12 +80,12 @@ DEV void run_gemms(const GemmArgs& args) {
   const int warp = uniform(threadIdx.x / 32);
   if (lane_index() == 0) {  // one per warp, because the lanes of a warp would take turns
 #pragma unroll 1
-    for (int i = warp; i < STAGES; i += GEMM_THREADS / 32) {
+    for (int i = warp; i < STAGES; i += WARPS) {
       StageBarriers& stage = shared.stages[i];
       barrier_init(stage.granted, 1), barrier_init(stage.landed, GATHER_THREADS);
       barrier_init(stage.full, 2), barrier_init(stage.empty, CONSUMER_THREADS / 32);
     }
-    if (warp < ITEM_SLOTS) barrier_init(shared.listed[warp], 1), barrier_init(shared.retired[warp], GEMM_THREADS / 32 - 1);
+    if (warp < ITEM_SLOTS) barrier_init(shared.listed[warp], 1), barrier_init(shared.retired[warp], WARPS - 1);
   }
   fence_async_proxy();
   __syncthreads();

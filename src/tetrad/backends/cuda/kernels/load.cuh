@@ -34,12 +34,14 @@ DEV void load_weights(LoaderRing& ring, const Gemm& gemm, const Item& item, bool
   }
 }
 
-// Eight threads copy 64 columns of a token. Columns past K become zeros.
+// Eight threads copy 64 columns of a token. Columns past K become zeros. So do the tokens that fill up the width,
+// because zeros draw less power, and power sets the clock.
 template <int WIDTH>
 DEV void gather(Ring& ring, const Item& item, const Gemm& gemm, const u32 (&rows)[WIDTHS]) {
   const u32 thread = threadIdx.x % GATHER_THREADS, token = thread / 8, split = item.split;
   const u32 swizzled = STAGE_WEIGHTS + token * 128 + (thread % 8 ^ token) * 16;
   const int last = (item.steps * split - 1) * PIECE_COLUMNS, mine = gemm.k - thread % 8 * 8;
+  const int mine_in_last_row = WIDTH - 8 + token < item.count ? mine : 0;
   int stages = item.stages, k = 0;
 #pragma unroll 1
   do {
@@ -53,8 +55,9 @@ DEV void gather(Ring& ring, const Item& item, const Gemm& gemm, const u32 (&rows
 #pragma unroll
       for (int i = 0; i < WIDTH / 8; ++i) {
         const char* from = row_address(x, rows[i], 16);
-        copy_16(to + i * 1024, from, k >= mine);
-        copy_16(to + i * 1024 + WIDTH * 128, from + 128, k >= mine - 64);
+        const int columns = i == WIDTH / 8 - 1 ? mine_in_last_row : mine;
+        copy_16(to + i * 1024, from, k >= columns);
+        copy_16(to + i * 1024 + WIDTH * 128, from + 128, k + 64 >= columns);
       }
       k = k == last ? 0 : k + PIECE_COLUMNS;  // each tile starts again at column 0
       to += WIDTH * 256;
@@ -70,7 +73,7 @@ DEV void gather_tokens(const GemmArgs& args) {
     if (!item.count) return wait_for_copies();
     queue.pop();
     const Gemm& gemm = args.gemms[item.gemm];
-    // Padding reads row 0. Whatever is there reaches only the padding's own results.
+    // A route that is out of range reads row 0, and its results are not stored.
     Routes x_rows(args, item);
 #pragma unroll
     for (u32& row : x_rows.of_lane) row = row < args.routes ? row / gemm.top_k * (gemm.x_stride / 16) : 0;
@@ -110,6 +113,7 @@ DEV void prefetch_small_x(const GemmArgs& args) {
   constexpr u32 MAX_BYTES = 4 << 20;  // about what memory delivers before the plan is ready
   const Gemm& gemm = args.gemms[0];
   const u32 rows = args.routes / gemm.top_k, row = lane_index() * gridDim.x + blockIdx.x;
-  if (row < rows && (u64)rows * gemm.k * 2 <= MAX_BYTES) prefetch_bulk(row_address(gemm.x, row, gemm.x_stride), gemm.k * 2);
+  if (row < rows && (u64)rows * gemm.k * 2 <= MAX_BYTES)
+    prefetch_bulk(row_address(gemm.x, row, gemm.x_stride), gemm.k * 2);
   __syncwarp();
 }

@@ -1,28 +1,18 @@
 // The main loop: a consumer warpgroup decodes two pieces per stage in registers and multiplies them by the tokens.
 #pragma once
+#include "decode.cuh"
 #include "pipeline.cuh"
 #include "wgmma.cuh"
 
 // [slab][8 tokens * 4 + row parity * 2 + token parity]. A tile of any width uses the front of the same registers.
 using Accumulators = float[2][MAX_WIDTH / 2];
 
-// Eight codes -> one A fragment of round((code - 8) * scale), up to the expert's power-of-two factor.
-// The BF16 bit pattern n < 256 is exactly n * 2^-133, so a mask alone converts a nibble. `scales` holds the even
-// row's scale times 2^133 and the odd row's times 2^129. -8 * scale is exact, so the FMA rounds once.
-DEV void decode_int4(u32 codes, u32 scales, u32 (&a)[4]) {
-  const u32 offsets = multiply_pair(scales, 0x80808008);  // times (-2^-130, -2^-126)
-  a[0] = fma_pair(codes & 0x000f000f, low_twice(scales), low_twice(offsets));
-  a[1] = fma_pair(codes & 0x00f000f0, high_twice(scales), high_twice(offsets));
-  a[2] = fma_pair(codes >> 8 & 0x000f000f, low_twice(scales), low_twice(offsets));
-  a[3] = fma_pair(codes >> 8 & 0x00f000f0, high_twice(scales), high_twice(offsets));
-}
-
 DEV u32 word(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 
 // wgmma's descriptor for token rows of 128 swizzled bytes, 1024 bytes per 8 rows.
 DEV u64 token_descriptor(u32 address) { return 1ull << 62 | 64ull << 32 | address / 16; }
 
-constexpr int MMA_WIDTH = 8;  // up to here the decode is the limit, and mma.sync leaves it more issue slots than wgmma
+constexpr int MMA_WIDTH = 8;  // up to here the decode is the limit, and mma.sync gets in its way less than wgmma
 constexpr int STREAMED = 64;  // up to here, leaving the main loop costs as much as a tile of short K
 
 // Where a thread finds its operands in a stage.
@@ -46,7 +36,8 @@ struct Operands {
 // One batch is decoded while the one before it is multiplied. No wgmma is left running at the end of an iteration:
 // with this many loops, ptxas would then serialise them all.
 template <int WIDTH, class StoreTile>
-DEV void multiply_wgmma(Accumulators& acc, Ring& ring, int group, int split, int steps, int stages, StoreTile store_tile) {
+DEV void multiply_wgmma(Accumulators& acc, Ring& ring, int group, int split, int steps, int stages,
+                        StoreTile store_tile) {
   constexpr int BATCH = 8;  // wgmmas
   const Operands mine(group, split, WIDTH);
   int step = 0;
@@ -77,11 +68,12 @@ DEV void multiply_wgmma(Accumulators& acc, Ring& ring, int group, int split, int
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         const int k = (first + i) / 2, slab = i % 2;
-        wgmma<WIDTH>(acc[slab], a[i], tokens[WIDTH * 4 <= MAX_SPLIT_TOKENS ? slab : 0] + k / 4 * WIDTH * 8 + k % 4 * 2, k > 0 || step > 0);
+        const u64 b = tokens[WIDTH * 4 <= MAX_SPLIT_TOKENS ? slab : 0];  // only a quarter tile's slabs differ
+        wgmma<WIDTH>(acc[slab], a[i], b + k / 4 * WIDTH * 8 + k % 4 * 2, k > 0 || step > 0);
       }
       wgmma_commit();
     }
-    wgmma_wait<0>();
+    wgmma_wait();
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) pin(acc[i % 2][i / 2]);
     ++step, --stages;
@@ -91,8 +83,9 @@ DEV void multiply_wgmma(Accumulators& acc, Ring& ring, int group, int split, int
 }
 
 // Each half of a stage is read from shared memory while the half before it is decoded and multiplied.
-template <int WIDTH, class StoreTile>
-DEV void multiply_mma(Accumulators& acc, Ring& ring, int group, int split, int steps, int stages, StoreTile store_tile) {
+template <int WIDTH, bool QUARTER, class StoreTile>
+DEV void multiply_mma(Accumulators& acc, Ring& ring, int group, int split, int steps, int stages,
+                      StoreTile store_tile) {
   const Operands mine(group, split, WIDTH);
   const u32 token = threadIdx.x % 8, swizzled = token * 128 + (threadIdx.x % 32 / 8 ^ token) * 16;
   struct { uint4 codes, tokens[WIDTH / 8][2]; uint2 scales; } held[2][2];  // [half][slab]; tokens by 32 columns
@@ -100,11 +93,12 @@ DEV void multiply_mma(Accumulators& acc, Ring& ring, int group, int split, int s
   auto read = [&](int half) {
 #pragma unroll
     for (int slab = 0; slab < 2; ++slab) {
-      const u32 piece = ring.address() + slab * PIECE_BYTES, tokens = ring.address() + mine.tokens[slab] + half * WIDTH * 128;
+      const u32 piece = ring.address() + slab * PIECE_BYTES;
+      const u32 tokens = ring.address() + mine.tokens[slab] + half * WIDTH * 128;
       held[half][slab].codes = load_shared<uint4>(piece + mine.codes + half * (PIECE_CODES / 2));
       held[half][slab].scales = load_shared<uint2>(piece + mine.scales + half * 8);
 #pragma unroll
-      for (int i = 0; i < WIDTH / 4; ++i)
+      for (int i = 0; i < (QUARTER || slab == 0 ? WIDTH / 4 : 0); ++i)
         held[half][slab].tokens[i / 2][i % 2] = load_matrices(tokens + i / 2 * 1024 + (swizzled ^ i % 2 * 64));
     }
   };
@@ -113,11 +107,12 @@ DEV void multiply_mma(Accumulators& acc, Ring& ring, int group, int split, int s
     for (int i = 0; i < 8; ++i) {
       const int k = i / 2, slab = i % 2;
       const auto& operands = held[half][slab];
+      const auto& tokens = held[half][QUARTER ? slab : 0].tokens;
       u32 a[4];
       decode_int4(word(operands.codes, k), k < 2 ? operands.scales.x : operands.scales.y, a);
 #pragma unroll
       for (int j = 0; j < WIDTH / 8; ++j)
-        mma(acc[slab] + j * 4, a, word(operands.tokens[j][k / 2], k % 2 * 2), word(operands.tokens[j][k / 2], k % 2 * 2 + 1));
+        mma(acc[slab] + j * 4, a, word(tokens[j][k / 2], k % 2 * 2), word(tokens[j][k / 2], k % 2 * 2 + 1));
     }
   };
   auto clear = [&] {

@@ -19,8 +19,10 @@ struct Gemm {
   DEV int panels() const { return ceil_div(n, PANEL_ROWS); }
   DEV int depth() const { return ceil_div(k, PIECE_COLUMNS); }
   DEV const char* expert(int index) const { return weights + index * expert_bytes; }
-  // After an expert's pieces: the factors of its even and odd rows, and from float 32 on, its bias.
-  DEV const float* trailer(int index) const { return (const float*)(expert(index) + (u64)panels() * depth() * 2 * PIECE_BYTES); }
+  // After an expert's pieces: 16 copies of the factors of its even and odd rows, and from float 32 on, its bias.
+  DEV const float* trailer(int index) const {
+    return (const float*)(expert(index) + (u64)panels() * depth() * 2 * PIECE_BYTES);
+  }
 };
 
 struct GemmArgs {
@@ -42,7 +44,7 @@ struct __align__(16) Item {
   int split;
   int steps;           // stages per tile
   int slab, end_slab;  // of all its tiles
-  int stages;
+  int stages;          // of all its tiles
 
   DEV int width() const { return (count + 7) & ~7; }
   DEV int tile_slabs() const { return 4 >> split / 2; }
@@ -50,7 +52,7 @@ struct __align__(16) Item {
 
 constexpr int STAGE_WEIGHTS = 4 * PIECE_BYTES;
 constexpr int RING_BYTES = 226 * 1024;
-constexpr int STAGES = 16;     // barrier pairs, more than the ring ever holds stages
+constexpr int STAGES = 16;     // sets of barriers, more than the ring ever holds stages
 constexpr int ITEM_SLOTS = 2;  // items a block may hold: more would prefetch further, and balance worse
 constexpr int MAX_SPLIT_TOKENS = 192;  // tokens times split, at most: such a stage fits the ring three times
 constexpr int GATHER_THREADS = 64, CONSUMER_THREADS = 256;
@@ -96,7 +98,9 @@ struct ItemQueue {
   }
   DEV void pop() { warp_arrive(shared_memory().retired[index++ % ITEM_SLOTS]); }
 
-  DEV void wait_for_room() const { barrier_wait(shared_memory().retired[index % ITEM_SLOTS], ~(index / ITEM_SLOTS) % 2); }
+  DEV void wait_for_room() const {
+    barrier_wait(shared_memory().retired[index % ITEM_SLOTS], ~(index / ITEM_SLOTS) % 2);
+  }
   DEV void push(const Item& item) {
     if (lane_index() == 0) shared_memory().items[index % ITEM_SLOTS] = item;
     warp_arrive(shared_memory().listed[index++ % ITEM_SLOTS]);
@@ -117,7 +121,9 @@ struct Routes {
     }
   }
   // Of token 8 * eighth + offset.
-  DEV u32 get(int eighth, int offset) const { return __shfl_sync(ALL_LANES, of_lane[eighth / 4], eighth % 4 * 8 + offset); }
+  DEV u32 get(int eighth, int offset) const {
+    return __shfl_sync(ALL_LANES, of_lane[eighth / 4], eighth % 4 * 8 + offset);
+  }
 };
 
 // A stage is four pieces, then 2 * split blocks of [width tokens][64 columns] in wgmma's 128-byte swizzle.
@@ -136,7 +142,9 @@ struct Ring {
     end = begin + bytes;
     count_stage();
   }
-  DEV static StageBarriers& barriers(u32 index) { return *(StageBarriers*)((char*)shared_memory().stages + index % (STAGES * ONE)); }
+  DEV static StageBarriers& barriers(u32 index) {
+    return *(StageBarriers*)((char*)shared_memory().stages + index % (STAGES * ONE));
+  }
   DEV static u32 parity(u32 index) { return index / (STAGES * ONE) % 2; }
 
   DEV u32 address() const { return shared_address(shared_memory().ring) + begin; }

@@ -26,7 +26,8 @@ template <> DEV uint2 load_shared(u32 at) {
 
 template <> DEV uint4 load_shared(u32 at) {
   uint4 v;
-  asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(at) : "memory");
+  asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(at) : "memory");
   return v;
 }
 
@@ -71,7 +72,7 @@ DEV void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" :::
 
 // Global memory
 
-// base + row * stride in one instruction, which the compiler does not find by itself.
+// base + row * stride, kept as one 32 by 32 bit multiplication.
 template <class Byte> DEV Byte* row_address(Byte* base, u32 row, u32 stride) {
   Byte* address;
   asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "r"(stride), "l"(base));
@@ -91,7 +92,8 @@ DEV u64 policy_evict_normal() {
 }
 
 DEV void copy_bulk(u32 to, const void* from, u32 bytes, u64& barrier, u64 policy) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+               "[%0], [%1], %2, [%3], %4;"
                ::"r"(to), "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "l"(policy) : "memory");
 }
 
@@ -110,17 +112,16 @@ DEV void prefetch_bulk(const void* from, u32 bytes) {
 DEV void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
 DEV void store_if(bool wanted, void* at, u16 value) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u16 [%1], %2;}" ::"r"((u32)wanted), "l"(at), "h"(value));
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u16 [%1], %2;}"
+               ::"r"((u32)wanted), "l"(at), "h"(value));
 }
 
 DEV void store_if(bool wanted, void* at, u32 value) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2;}" ::"r"((u32)wanted), "l"(at), "r"(value));
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2;}"
+               ::"r"((u32)wanted), "l"(at), "r"(value));
 }
 
-constexpr int CS = 0;
 DEV void store_if(bool wanted, void* at, uint2 value) {
-  if (CS) asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.cs.v2.u32 [%1], {%2, %3};}"
-               ::"r"((u32)wanted), "l"(at), "r"(value.x), "r"(value.y)); else
   asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.u32 [%1], {%2, %3};}"
                ::"r"((u32)wanted), "l"(at), "r"(value.x), "r"(value.y));
 }
@@ -160,13 +161,15 @@ template <int COUNT> DEV void shrink_registers() { asm volatile("setmaxnreg.dec.
 template <int COUNT> DEV void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 DEV void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+               "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 DEV void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEV void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int RUNNING> DEV void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(RUNNING) : "memory"); }
+DEV void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
 // Emits nothing, but keeps the compiler from moving work on a register across the assembly around it.
 DEV void pin(u32& value) { asm volatile("" : "+r"(value)); }

@@ -1,4 +1,4 @@
-// The scheduler warp: claims work items from the launch's one queue, and lists their tiles for the other warps.
+// The scheduler warp: claims work items from the launch's one queue, and lists them for the other warps.
 //
 // The queue runs through the chunks once per GEMM, and gets finer towards the end so that SMs finish together:
 //
@@ -10,16 +10,16 @@
 #include "load.cuh"
 
 constexpr int LEVELS = 3;
-constexpr int ITEM_STEPS = 16;      // stages in a whole item, at least: they cover the latency of the next claim
-constexpr int SPLIT_STEPS = 4;      // stages in a split tile, at least: they pay for its reduction
-constexpr int HALVES_PERCENT = 100;  // where the halves and the quarters start, in percent of a wave from the end
-constexpr int QUARTERS_PERCENT = 50;
+constexpr int ITEM_STEPS = 16;       // stages in a whole item, at least: they cover the latency of the next claim
+constexpr int SPLIT_STEPS = 4;       // stages in a split tile, at least: they pay for its reduction
 constexpr int FIRST_GEMM_WAVES = 3;  // beyond this, the second GEMM's items even out the end of the first
 
-// A split multiplies the token bytes loaded per weight byte. The most tokens times split that this is worth in a
-// busy launch, and the most that fit the ring three times, for a launch whose SMs would otherwise idle.
-constexpr int BUSY_HALVES = 128;
-constexpr int BUSY_QUARTERS = 64;
+// Where the halves and the quarters start, in percent of a wave from the end. Finer ends more evenly, but costs more.
+constexpr int HALVES_PERCENT = 80, QUARTERS_PERCENT = 30;
+
+// A split multiplies the token bytes loaded per weight byte. These are the most tokens times split that it is worth
+// in a busy launch. One whose SMs would otherwise idle goes up to MAX_SPLIT_TOKENS.
+constexpr int BUSY_HALVES = 128, BUSY_QUARTERS = 64;
 
 template <int GEMMS>
 DEV void schedule(const GemmArgs& args) {
@@ -29,11 +29,11 @@ DEV void schedule(const GemmArgs& args) {
   int split = args.may_split ? 1 << level : 1;
   while (split > 1 && gemm.depth() < split * SPLIT_STEPS) split /= 2;
   const int steps = ceil_div(gemm.depth(), split), tiles = ceil_div(gemm.panels() * split, 2);
-  const int span = ceil_div(ITEM_STEPS >> level, steps);  // tiles per item
+  const int span = ceil_div(ITEM_STEPS >> level, steps);   // tiles per item
   const u32 items = ceil_div(tiles, span);                 // per chunk
   const int whole_items = __shfl_sync(ALL_LANES, items, which * LEVELS);
   u32 wanted = ceil_div(sms * (level == 1 ? HALVES_PERCENT : QUARTERS_PERCENT), 100 * whole_items);
-  pin(wanted);
+  pin(wanted);  // chunks from this stretch to the end; the divisions happen while the routing kernel runs
 
   wait_for_previous_kernel();
   Plan* plan = args.plan;
@@ -49,7 +49,6 @@ DEV void schedule(const GemmArgs& args) {
   const int next_chunk = __shfl_sync(ALL_LANES, first_chunk, lane + 1);
   const int size = lane < GEMMS * LEVELS ? ((level == LEVELS - 1 ? chunks : next_chunk) - first_chunk) * items : 0;
   const int stop = warp_running_sum(size);
-
   const int start = stop - size, slabs = 4 >> split / 2, end_slab = 2 * gemm.panels();
 
   ItemQueue queue;
