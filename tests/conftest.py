@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tetrad import dispatch, experts
+from tetrad import dispatch, repeats
 
 from emulator import Emulator
 
@@ -35,7 +35,7 @@ def use_backend(request, monkeypatch):
     """use_backend(name, sms) sends all calls to that backend, and returns the device for their tensors."""
 
     def use(name, sms=None):
-        monkeypatch.setattr(experts, "_known_calls", {})
+        monkeypatch.setattr(repeats, "known", {})
         if name == "pytorch":
             return torch.device("cpu")
         device = torch.device("cuda:0" if name == "wgmma" else "cpu")
@@ -81,7 +81,7 @@ def poisoned_memory(request, monkeypatch):
         return tensor
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
-    monkeypatch.setattr(torch, "empty_like", lambda like, **options: poisoned(like, like.shape, **options))
+    monkeypatch.setattr(torch, "empty_like", lambda like, **_: poisoned(like, like.shape))
     if HOPPER:
         from tetrad.backends.cuda.driver import Device, driver
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tetrad
-from tetrad import dispatch, operators
+from tetrad import dispatch, operators, repeats
 from tetrad.target import Target
 
 import samples
@@ -115,11 +115,23 @@ def test_a_bad_argument_is_named(function, name, value):
 
 
 def test_inputs_past_the_size_limit(monkeypatch):
+    monkeypatch.setattr(repeats, "known", {})
     monkeypatch.setattr(operators, "MAX_INPUT_BYTES", 1000)
     with pytest.raises(ValueError, match=r"^x spans 1024 bytes"):
         tetrad.grouped_contiguous(X, P, IDS[:, 0])
     with pytest.raises(ValueError, match="intermediate that x makes spans 1280 bytes"):
         LAYER(X[:5], IDS[:5].repeat(1, 2), WEIGHTS[:5].repeat(1, 2))
+
+
+def test_overlap_is_refused_after_a_like_call_without_it():
+    memory, p = samples.rows(24, 64), tetrad.pack(samples.weight(4, 64, 64))
+    calls = lambda x, out: tetrad.grouped_masked(x, p, COUNTS, out=out), lambda x, out: LAYER.masked(x, COUNTS, out)
+    for call in calls:
+        x, *outs = (memory[first : first + 8].view(4, 2, 64) for first in (8, 0, 16, 1, 15))
+        call(x, outs[0]), call(x, outs[1])
+        for out in outs[2:]:
+            with pytest.raises(ValueError, match="out overlaps x"):
+                call(x, out)
 
 
 def test_a_gated_formula_needs_a_gate():

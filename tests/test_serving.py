@@ -281,6 +281,7 @@ def test_compute_sanitizer(tool, monkeypatch):
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # every tensor is an allocation of its exact size
     ours = ["--kernel-name", "regex=^(gemm|layer_|plan_|sort_routes|combine)"]
     script = [sys.executable, Path(__file__).with_name("small_cases.py")]
-    command = ["compute-sanitizer", "--tool", tool, *ours, *script]
+    # cuda-bindings probes the driver for functions that it may lack, which would count as errors.
+    command = ["compute-sanitizer", "--tool", tool, "--report-api-errors", "no", *ours, *script]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
     assert "all cases ran" in done.stdout and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout + done.stderr

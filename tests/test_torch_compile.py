@@ -74,6 +74,6 @@ def test_opcheck(real_device):
     run, arguments = calls(real_device)
     with Recorder():
         run(*arguments(12))
-    assert len({op for op, _ in seen}) == 5
+    assert len({op for op, _ in seen}) == 3
     for op, args in seen:
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}

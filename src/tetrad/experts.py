@@ -5,16 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tetrad import activations, checks, operators, ops, packing
-from tetrad.backends import Layer, LayerCall
+from tetrad import activations, checks, operators, ops, packing, repeats
+from tetrad.backends import Layer
 from tetrad.packing import Matrix, PackedWeight
 from tetrad.routing import MAX_TOP_K
 from tetrad.weights import FLOATS, QuantizedWeight
-
-# Checking arguments and sizing launches takes longer than a small layer runs. Both depend only on a call's signature,
-# so they are done once for all the layers of a model.
-_known_calls: dict[object, LayerCall] = {}
-_MAX_KNOWN_CALLS = 4096
 
 
 class Experts(torch.nn.Module):
@@ -90,36 +85,38 @@ class Experts(torch.nn.Module):
         `expert_map` is int32 [global experts], holding each one's local slot or -1. A route whose expert is
         negative, too large or not local is skipped, and a token with no other route gives zeros. `out` may be `x`.
         """
-        buffers: dict[str, Any] = self._buffers  # attribute access goes through Module.__getattr__, which is slow
-        gate_up, down = buffers["gate_up"], buffers["down"]
-        expert_map = buffers["expert_map"] if expert_map is None else expert_map
-        signature = None
-        if operators.is_plain_eager(x):
-            signature = _signature(self._layer, gate_up, x, topk_ids, topk_weights, expert_map, out)
-            if call := _known_calls.get(signature):
-                out = torch.empty_like(x) if out is None else out  # contiguous, as the rows of such an x are
-                call(x, gate_up, down, topk_ids, topk_weights, expert_map, out)
-                return out
-
-        checks.tensor("x", x, ops.BF16, ("tokens", self.hidden_size), gate_up.device)
-        ops.check_top_k(topk_ids, expert_map, x)
-        checks.integer("top_k, the width of topk_ids,", topk_ids.shape[1], 1, MAX_TOP_K)
-        checks.tensor("topk_weights", topk_weights, FLOATS, topk_ids.shape, gate_up.device)
-        out = ops.output(out, x, x.shape)
-        if signature is None:
-            operators.experts(x, gate_up, down, topk_ids, topk_weights, expert_map, out, *self._settings())
-        elif call := operators.run_layer(self._layer, x, gate_up, down, topk_ids, topk_weights, expert_map, out):
-            if len(_known_calls) >= _MAX_KNOWN_CALLS:
-                _known_calls.clear()
-            _known_calls[signature] = call
-        return out
+        expert_map = self._buffers["expert_map"] if expert_map is None else expert_map
+        return self._run(False, x, topk_ids, topk_weights, expert_map, out)
 
     def masked(self, x: Tensor, counts: Tensor, out: Tensor | None = None) -> Tensor:
         """x [E, capacity, H] -> [E, capacity, H], unweighted. Rows past `counts[e]` are neither read nor written."""
-        checks.tensor("x", x, ops.BF16, (self.num_experts, "capacity", self.hidden_size), self.gate_up.device)
-        ops.check_counts(x, counts)
+        return self._run(True, x, counts, None, None, out)
+
+    def _run(self, masked: bool, x: Tensor, ids: Tensor, weights: Any, expert_map: Any, out: Tensor | None) -> Tensor:
+        """In the masked form, `ids` holds the counts."""
+        buffers: dict[str, Any] = self._buffers  # attribute access goes through Module.__getattr__, which is slow
+        gate_up, down, layer = buffers["gate_up"], buffers["down"], self._layer
+        key = repeats.signature((layer, masked, gate_up.device), x, ids, weights, expert_map, out)
+        if key is not None and (repeat := repeats.known.get(key)):
+            out = torch.empty_like(x, memory_format=torch.contiguous_format) if out is None else out
+            repeat(x, gate_up, down, ids, weights, expert_map, out)
+            return out
+
+        leading = (layer.experts, "capacity") if masked else ("tokens",)
+        checks.tensor("x", x, ops.BF16, (*leading, layer.hidden), gate_up.device)
+        if masked:
+            ops.check_counts(x, ids)
+        else:
+            ops.check_top_k(ids, expert_map, x)
+            checks.integer("top_k, the width of topk_ids,", ids.shape[1], 1, MAX_TOP_K)
+            checks.tensor("topk_weights", weights, FLOATS, ids.shape, x.device)
         out = ops.output(out, x, x.shape)
-        operators.experts(x, self.gate_up, self.down, counts, None, None, out, *self._settings())
+        tensors = x, gate_up, down, ids, weights, expert_map, out
+        if key is None:
+            settings = layer.intermediate, layer.gate_up_bias, layer.down_bias, layer.invariant, *layer.activation
+            operators.experts(*tensors, *settings)
+        else:
+            repeats.remember(key, operators.run_layer(layer, *tensors))
         return out
 
     def reload(
@@ -144,26 +141,9 @@ class Experts(torch.nn.Module):
             raise ValueError("gate_bias, up_bias and down_bias must be given for the same projections as at first")
         _write(gemms, [PackedWeight(self.gate_up, *first), PackedWeight(self.down, *second)])
 
-    def _settings(self) -> tuple[int, bool, bool, bool, str, bool, float, float, float]:
-        layer = self._layer
-        return layer.intermediate, layer.gate_up_bias, layer.down_bias, layer.invariant, *layer.activation
-
     def extra_repr(self) -> str:
         sizes = f"experts={self.num_experts}, hidden={self.hidden_size}, intermediate={self.intermediate_size}"
         return f"{sizes}, format=int4, activation={self._layer.activation.name}"
-
-
-def _signature(layer: Layer, gate_up: Tensor, *tensors: Tensor | None) -> object:
-    """All that the checks and launches of a call depend on, or None if an argument is not even a tensor."""
-    facts: list[object] = [layer, gate_up.device]
-    for tensor in tensors:
-        if tensor is None:
-            facts.append(None)
-        elif type(tensor) is Tensor:
-            facts += tensor.device, tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % 16
-        else:
-            return None
-    return tuple(facts)
 
 
 def _matrices(

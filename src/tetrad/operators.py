@@ -1,53 +1,91 @@
-"""The `torch.ops.tetrad` operators: checked arguments in, a backend call out. Each fills tensors that it is given.
+"""The `torch.ops.tetrad` operators, and the functions behind them. Each fills tensors that it is given.
 
 What depends on addresses and strides is settled here, because torch.compile does not know them while it traces.
+Plain eager calls skip the operators, whose dispatch would double their host time.
 """
 
-import functools
 import math
-import operator
-from collections.abc import Callable
-from typing import Any, ParamSpec
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tetrad import dispatch
 from tetrad.activations import Activation
-from tetrad.backends import Layer, LayerCall
-from tetrad.packing import PackedWeight
-from tetrad.routing import MAX_INPUT_BYTES, Contiguous, Indexed, Masked, TopK
+from tetrad.backends import Gemm, Layer
+from tetrad.repeats import Repeat
+from tetrad.routing import MAX_INPUT_BYTES, TopK
 
-_P = ParamSpec("_P")
 _MAX_STRIDE = 1 << 30
 
 
-def is_plain_eager(tensor: object) -> bool:
-    """False while anything traces or intercepts operators."""
-    return not torch.compiler.is_compiling() and type(tensor) is Tensor and not torch._C._len_torch_dispatch_stack()
+def run_align(
+    topk_ids: Tensor,
+    expert_map: Tensor | None,
+    num_experts: int,
+    block_m: int,
+    sorted_ids: Tensor,
+    expert_ids: Tensor,
+    padded: Tensor,
+) -> None:
+    top_k = TopK(topk_ids.contiguous(), _contiguous(expert_map))
+    dispatch.backend(topk_ids.device).align(top_k, num_experts, block_m, sorted_ids, expert_ids, padded)
 
 
-def _operator(*written: str) -> Callable[[Callable[_P, None]], Callable[_P, None]]:
-    """Register a function. Plain eager calls go around the dispatcher, which would double their host time."""
-
-    def register(function: Callable[_P, None]) -> Callable[_P, None]:
-        op = torch.library.custom_op(f"tetrad::{function.__name__}", function, mutates_args=written)
-        op.register_fake(lambda *_: None)
-
-        @functools.wraps(function)
-        def call(first: Tensor, *rest: Any) -> None:
-            if not is_plain_eager(first):
-                op(*[_without_gradient(value) for value in (first, *rest)])
-            else:
-                function(first, *rest)  # type: ignore[call-arg, arg-type]
-
-        return call  # type: ignore[return-value]
-
-    return register
+def run_gemm(gemm: Gemm, x: Tensor, data: Tensor, routing: Sequence[Tensor], out: Tensor) -> Repeat | None:
+    if not out.numel():
+        return None
+    rows, out_rows = _operands(x, out)
+    used = rows, data.contiguous(), *(tensor.contiguous() for tensor in routing), out_rows
+    call = dispatch.backend(x.device).gemm(gemm, rows, used[2:-1], out_rows)
+    return _run(_kept_apart(call, rows, out_rows), (x, data, *routing, out), used)
 
 
-def _without_gradient(value: Any) -> Any:
-    return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
+def run_layer(
+    layer: Layer,
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    ids_or_counts: Tensor,
+    topk_weights: Tensor | None,  # None: the masked form
+    expert_map: Tensor | None,
+    out: Tensor,
+) -> Repeat | None:
+    if not out.numel():
+        return None
+    rows, out_rows = _operands(x, out)
+    top_k = None if topk_weights is None else TopK(ids_or_counts, expert_map)
+    _check_span("the intermediate that x makes", (top_k.ids.numel() if top_k else len(rows)) * layer.intermediate * 2)
+    call = dispatch.backend(x.device).layer(layer, rows, top_k, out_rows)
+    # The weighted sum starts only when x has been read for the last time, so it may replace x.
+    call = call if top_k else _kept_apart(call, rows, out_rows)
+    weights = None if topk_weights is None else topk_weights.float().contiguous()
+    used = rows, gate_up, down, ids_or_counts.contiguous(), weights, _contiguous(expert_map), out_rows
+    return _run(call, (x, gate_up, down, ids_or_counts, topk_weights, expert_map, out), used)
+
+
+def _run(call: Repeat, given: Sequence[Any], used: Sequence[Any]) -> Repeat | None:
+    """Makes the call. If no argument had to be copied, returns it for use on other tensors just like the given ones."""
+    call(*used)
+    return call if all(a is b or a.data_ptr() == b.data_ptr() for a, b in zip(given, used, strict=True)) else None
+
+
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def _operands(x: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` and `out` as matrices that kernels can address. An awkward `x` is copied; an awkward `out` is refused."""
+    if not _has_aligned_rows(x := x.flatten(0, -2)):
+        x = x.clone(memory_format=torch.contiguous_format)
+    _check_span("x", _span(x))
+    if (out.ndim == 3 and not out.is_contiguous()) or not _has_aligned_rows(out := out.flatten(0, -2)):
+        raise ValueError(
+            "out must be contiguous, or a matrix of contiguous rows, with each row aligned to 16 bytes; "
+            f"got strides {list(out.stride())} at storage offset {out.storage_offset()}"
+        )
+    return x, out
 
 
 def _has_aligned_rows(matrix: Tensor) -> bool:
@@ -59,19 +97,8 @@ def _has_aligned_rows(matrix: Tensor) -> bool:
     return dense and spaced and row_stride < _MAX_STRIDE and matrix.data_ptr() % (2 * elements) == 0
 
 
-def _operands(x: Tensor, out: Tensor, may_overlap: bool = False) -> tuple[Tensor, Tensor]:
-    """`x` and `out` as matrices that kernels can address. An awkward `x` is copied; an awkward `out` is refused."""
-    if not _has_aligned_rows(x := x.flatten(0, 1) if x.ndim == 3 else x):
-        x = x.clone(memory_format=torch.contiguous_format)
-    _check_span("x", _end(x) - x.data_ptr())
-    if (out.ndim == 3 and not out.is_contiguous()) or not _has_aligned_rows(out := out.flatten(0, -2)):
-        raise ValueError(
-            "out must be contiguous, or a matrix of contiguous rows, with each row aligned to 16 bytes; "
-            f"got strides {list(out.stride())} at storage offset {out.storage_offset()}"
-        )
-    if not may_overlap and x.data_ptr() < _end(out) and out.data_ptr() < _end(x):
-        raise ValueError("out overlaps x, and would be overwritten while x is still being read")
-    return x, out
+def _span(matrix: Tensor) -> int:
+    return 2 * ((matrix.shape[0] - 1) * matrix.stride(0) + matrix.shape[1])
 
 
 def _check_span(name: str, size: int) -> None:
@@ -79,68 +106,47 @@ def _check_span(name: str, size: int) -> None:
         raise ValueError(f"{name} spans {size} bytes; the limit is {MAX_INPUT_BYTES >> 30} GiB in one call")
 
 
-def _end(matrix: Tensor) -> int:
-    return matrix.data_ptr() + 2 * ((matrix.shape[0] - 1) * matrix.stride(0) + matrix.shape[1])
+def _kept_apart(call: Repeat, x: Tensor, out: Tensor) -> Repeat:
+    x_span, out_span = _span(x), _span(out)
+
+    def checked(*tensors: Tensor) -> None:
+        if -out_span < tensors[-1].data_ptr() - tensors[0].data_ptr() < x_span:
+            raise ValueError("out overlaps x, and would be overwritten while x is still being read")
+        call(*tensors)
+
+    return checked
 
 
-def _gemm(x: Tensor, data: Tensor, routing: Indexed | Contiguous | Masked, invariant: bool, out: Tensor) -> None:
-    if out.numel():
-        x, out = _operands(x, out)
-        dispatch.backend(x.device).gemm(
-            x, PackedWeight(data.contiguous(), out.shape[1], x.shape[1]), routing, invariant, out
-        )
+def _operator(name: str, *written: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    def register(function: Callable[..., None]) -> Callable[..., None]:
+        op = torch.library.custom_op(f"tetrad::{name}", function, mutates_args=written)
+        op.register_fake(lambda *_: None)
+
+        def without_gradients(*values: Any) -> None:
+            op(*[value.detach() if isinstance(value, Tensor) and value.requires_grad else value for value in values])
+
+        return without_gradients
+
+    return register
 
 
-def _top_k(ids: Tensor, expert_map: Tensor | None) -> TopK:
-    return TopK(ids.contiguous(), None if expert_map is None else expert_map.contiguous())
+align = _operator("align", "sorted_ids", "expert_ids", "padded")(run_align)
 
 
-@_operator("sorted_ids", "expert_ids", "padded")
-def align(
-    topk_ids: Tensor,
-    expert_map: Tensor | None,
-    num_experts: int,
-    block_m: int,
-    sorted_ids: Tensor,
-    expert_ids: Tensor,
-    padded: Tensor,
+@_operator("gemm", "out")
+def gemm(
+    x: Tensor, data: Tensor, routing: list[Tensor], out: Tensor, form: str, top_k: int, block_m: int, invariant: bool
 ) -> None:
-    backend = dispatch.backend(topk_ids.device)
-    backend.align(_top_k(topk_ids, expert_map), num_experts, block_m, sorted_ids, expert_ids, padded)
+    run_gemm(Gemm(form, top_k, block_m, invariant, data.shape[0], out.shape[-1], x.shape[-1]), x, data, routing, out)
 
 
-@_operator("out")
-def indexed(
-    x: Tensor,
-    data: Tensor,
-    sorted_ids: Tensor,
-    expert_ids: Tensor,
-    padded: Tensor,
-    top_k: int,
-    block_m: int,
-    invariant: bool,
-    out: Tensor,
-) -> None:
-    _gemm(x, data, Indexed(sorted_ids.contiguous(), expert_ids.contiguous(), padded, top_k, block_m), invariant, out)
-
-
-@_operator("out")
-def grouped_contiguous(x: Tensor, data: Tensor, m_indices: Tensor, invariant: bool, out: Tensor) -> None:
-    _gemm(x, data, Contiguous(m_indices.contiguous()), invariant, out)
-
-
-@_operator("out")
-def grouped_masked(x: Tensor, data: Tensor, counts: Tensor, invariant: bool, out: Tensor) -> None:
-    _gemm(x, data, Masked(counts.contiguous(), x.shape[1]), invariant, out)
-
-
-@_operator("out")
+@_operator("experts", "out")
 def experts(
     x: Tensor,
     gate_up: Tensor,
     down: Tensor,
     ids_or_counts: Tensor,
-    topk_weights: Tensor | None,  # None: the masked form
+    topk_weights: Tensor | None,
     expert_map: Tensor | None,
     out: Tensor,
     intermediate: int,
@@ -156,32 +162,3 @@ def experts(
     function = Activation(activation, gated, limit, alpha, beta)
     layer = Layer(down.shape[0], x.shape[-1], intermediate, gate_up_bias, down_bias, invariant, function)
     run_layer(layer, x, gate_up, down, ids_or_counts, topk_weights, expert_map, out)
-
-
-def run_layer(
-    layer: Layer,
-    x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    ids_or_counts: Tensor,
-    topk_weights: Tensor | None,
-    expert_map: Tensor | None,
-    out: Tensor,
-) -> LayerCall | None:
-    """If no argument had to be converted, returns a function that repeats the call on tensors just like these."""
-    if not out.numel():
-        return None
-    given = x, gate_up, down, ids_or_counts, topk_weights, expert_map, out
-    routing: TopK | Masked
-    if topk_weights is None:
-        routing, routes = Masked(ids_or_counts.contiguous(), x.shape[1]), x.shape[0] * x.shape[1]
-    else:
-        routing, routes = _top_k(ids_or_counts, expert_map), ids_or_counts.numel()
-        topk_weights, expert_map = topk_weights.float().contiguous(), routing.expert_map
-    _check_span("the intermediate that x makes", routes * layer.intermediate * 2)
-    # The weighted sum starts only when x has been read for the last time, so it may replace x.
-    x, out = _operands(x, out, may_overlap=topk_weights is not None)
-    call = dispatch.backend(x.device).layer(layer, x, routing, out)
-    used = x, gate_up, down, routing[0], topk_weights, expert_map, out
-    call(*used)
-    return call if all(map(operator.is_, given, used)) else None

@@ -7,9 +7,10 @@ Equal arguments always give equal bits. With `batch_invariant=True` a row's bits
 import torch
 from torch import Tensor
 
-from tetrad import checks, operators
+from tetrad import checks, operators, repeats
+from tetrad.backends import Gemm
 from tetrad.packing import PackedWeight
-from tetrad.routing import MAX_BLOCK_M, MAX_EXPERTS, MAX_ROUTES, aligned_slots
+from tetrad.routing import CONTIGUOUS, INDEXED, MASKED, MAX_BLOCK_M, MAX_EXPERTS, MAX_ROUTES, aligned_slots
 
 BF16 = (torch.bfloat16,)
 INT32 = (torch.int32,)
@@ -31,7 +32,8 @@ def align(
     slots = aligned_slots(topk_ids.numel(), num_experts, block_m)
     sorted_ids = topk_ids.new_empty(slots, dtype=torch.int32)
     expert_ids, padded = sorted_ids.new_empty((slots + block_m - 1) // block_m), sorted_ids.new_empty(1)
-    operators.align(topk_ids, expert_map, num_experts, block_m, sorted_ids, expert_ids, padded)
+    run = operators.run_align if repeats.is_plain_eager(topk_ids) else operators.align
+    run(topk_ids, expert_map, num_experts, block_m, sorted_ids, expert_ids, padded)
     return sorted_ids, expert_ids, padded
 
 
@@ -52,24 +54,9 @@ def indexed(
     Route r reads row r // top_k and writes row r. `block_m` is the block size that the routing was made with. It does
     not affect the tiling: an expert's adjacent blocks are merged. Within a block, padding must follow the routes.
     """
-    _check_operands(x, p, "M")
     checks.integer("top_k", top_k, 1, MAX_ROUTES)
     checks.integer("block_m", block_m, 1, MAX_BLOCK_M)
-    checks.tensor("sorted_ids", sorted_ids, INT32, ("slots",), x.device)
-    checks.tensor("expert_ids", expert_ids, INT32, ("blocks",), x.device)
-    checks.tensor("num_tokens_padded", num_tokens_padded, INT32, None, x.device)
-    if num_tokens_padded.numel() != 1:
-        raise ValueError(f"num_tokens_padded must hold one number, got shape {list(num_tokens_padded.shape)}")
-    slots, blocks = sorted_ids.shape[0], expert_ids.shape[0]
-    if blocks < slots // block_m:
-        raise ValueError(
-            f"expert_ids has {blocks} entries, too few for {slots} sorted_ids in blocks of block_m={block_m}"
-        )
-    check_routes("sorted_ids", slots, MAX_ROUTES + MAX_EXPERTS * MAX_BLOCK_M)
-    check_routes("x", x.shape[0] * top_k)
-    out = output(out, x, (x.shape[0] * top_k, p.n))
-    operators.indexed(x, p.data, sorted_ids, expert_ids, num_tokens_padded, top_k, block_m, bool(batch_invariant), out)
-    return out
+    return _gemm(INDEXED, x, p, [sorted_ids, expert_ids, num_tokens_padded], out, batch_invariant, top_k, block_m)
 
 
 def grouped_contiguous(
@@ -79,12 +66,7 @@ def grouped_contiguous(
 
     Any order is right, and it is fast when an expert's rows are adjacent. Runs need no alignment.
     """
-    _check_operands(x, p, "M")
-    checks.tensor("m_indices", m_indices, INT32, (x.shape[0],), x.device)
-    check_routes("x", x.shape[0])
-    out = output(out, x, (x.shape[0], p.n))
-    operators.grouped_contiguous(x, p.data, m_indices, bool(batch_invariant), out)
-    return out
+    return _gemm(CONTIGUOUS, x, p, [m_indices], out, batch_invariant)
 
 
 def grouped_masked(
@@ -100,19 +82,59 @@ def grouped_masked(
 
     `expected_m` is accepted for callers that have the hint, and is not used: tiles follow the real counts.
     """
-    checks.instance("p", p, PackedWeight)
-    _check_operands(x, p, p.num_experts, "capacity")
-    check_counts(x, counts)
     if expected_m is not None:
         checks.integer("expected_m", expected_m, 0, MAX_ROUTES)
-    out = output(out, x, (x.shape[0], x.shape[1], p.n))
-    operators.grouped_masked(x, p.data, counts, bool(batch_invariant), out)
+    return _gemm(MASKED, x, p, [counts], out, batch_invariant)
+
+
+def _gemm(
+    form: str,
+    x: Tensor,
+    p: PackedWeight,
+    routing: list[Tensor],
+    out: Tensor | None,
+    invariant: bool,
+    top_k: int = 1,
+    block_m: int = 1,
+) -> Tensor:
+    checks.instance("p", p, PackedWeight)
+    gemm = Gemm(form, top_k, block_m, bool(invariant), p.num_experts, p.n, p.k)
+    key = repeats.signature(gemm, x, p.data, *routing, out)
+    repeat = None if key is None else repeats.known.get(key)
+    if repeat is None:
+        _check_gemm(gemm, x, p, routing)
+    if repeat is None or out is None:
+        out = output(out, x, (x.shape[0] * top_k, *x.shape[1:-1], p.n))
+    if repeat is not None:
+        repeat(x, p.data, *routing, out)
+    elif key is None:
+        operators.gemm(x, p.data, routing, out, form, top_k, block_m, gemm.invariant)
+    else:
+        repeats.remember(key, operators.run_gemm(gemm, x, p.data, routing, out))
     return out
 
 
-def _check_operands(x: Tensor, p: PackedWeight, *leading: int | str) -> None:
-    checks.instance("p", p, PackedWeight)
-    checks.tensor("x", x, BF16, (*leading, p.k), p.device)
+def _check_gemm(gemm: Gemm, x: Tensor, p: PackedWeight, routing: list[Tensor]) -> None:
+    checks.tensor("x", x, BF16, (gemm.experts, "capacity", p.k) if gemm.form == MASKED else ("M", p.k), p.device)
+    check_routes("x", x.shape[0] * gemm.top_k)
+    if gemm.form == MASKED:
+        check_counts(x, *routing)
+    elif gemm.form == CONTIGUOUS:
+        checks.tensor("m_indices", routing[0], INT32, (x.shape[0],), x.device)
+    else:
+        _check_indexed(x.device, gemm.block_m, *routing)
+
+
+def _check_indexed(device: torch.device, block_m: int, sorted_ids: Tensor, expert_ids: Tensor, padded: Tensor) -> None:
+    checks.tensor("sorted_ids", sorted_ids, INT32, ("slots",), device)
+    checks.tensor("expert_ids", expert_ids, INT32, ("blocks",), device)
+    checks.tensor("num_tokens_padded", padded, INT32, None, device)
+    if padded.numel() != 1:
+        raise ValueError(f"num_tokens_padded must hold one number, got shape {list(padded.shape)}")
+    slots, blocks = sorted_ids.shape[0], expert_ids.shape[0]
+    if blocks < slots // block_m:
+        raise ValueError(f"expert_ids has {blocks} entries, too few for {slots} sorted_ids at block_m={block_m}")
+    check_routes("sorted_ids", slots, MAX_ROUTES + MAX_EXPERTS * MAX_BLOCK_M)
 
 
 def check_top_k(topk_ids: Tensor, expert_map: Tensor | None, x: Tensor | None = None) -> None:

@@ -10,28 +10,10 @@ MAX_ROUTES = 1 << 30
 MAX_BLOCK_M = 1024
 MAX_INPUT_BYTES = 1 << 36  # of the rows that one GEMM reads
 
-
-class Indexed(NamedTuple):
-    """vLLM's form. Route r reads row r // top_k and writes row r."""
-
-    sorted_ids: Tensor
-    expert_ids: Tensor
-    num_tokens_padded: Tensor
-    top_k: int
-    block_m: int
-
-
-class Contiguous(NamedTuple):
-    """DeepGEMM's form: the expert of each row, or -1."""
-
-    m_indices: Tensor
-
-
-class Masked(NamedTuple):
-    """DeepEP's low-latency form: expert e owns the first counts[e] of its `capacity` rows."""
-
-    counts: Tensor
-    capacity: int
+# The forms of a single GEMM, and their routing tensors.
+INDEXED = "indexed"  # vLLM's sorted_ids, expert_ids, num_tokens_padded. Route r reads row r // top_k and writes row r.
+CONTIGUOUS = "contiguous"  # DeepGEMM's m_indices: the expert of each row, or -1
+MASKED = "masked"  # DeepEP's counts: expert e owns the first counts[e] of its equal share of the rows
 
 
 class TopK(NamedTuple):

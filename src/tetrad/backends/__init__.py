@@ -1,16 +1,25 @@
 """What a backend must provide. Backends get checked arguments, never import each other, and are loaded on first use."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from tetrad.activations import Activation
-from tetrad.packing import PackedWeight
-from tetrad.routing import Contiguous, Indexed, Masked, TopK
+from tetrad.repeats import Repeat
+from tetrad.routing import TopK
 
-# (x, packed gate_up, packed down, ids or counts, FP32 router weights or None, expert map or None, out)
-LayerCall = Callable[[Tensor, Tensor, Tensor, Tensor, Any, Any, Tensor], None]
+
+class Gemm(NamedTuple):
+    """Everything about a GEMM but its tensors."""
+
+    form: str  # one of routing.INDEXED, CONTIGUOUS and MASKED
+    top_k: int  # these two are 1 unless the form is indexed
+    block_m: int
+    invariant: bool
+    experts: int
+    n: int
+    k: int
 
 
 class Layer(NamedTuple):
@@ -31,20 +40,22 @@ class Layer(NamedTuple):
 
 
 class Backend(Protocol):
-    """`x` and `out` are BF16 matrices with aligned, dense rows, and not empty. Other tensors are contiguous."""
+    """`x` and `out` are BF16 matrices with aligned, dense rows, and not empty.
+
+    `gemm` and `layer` only look at their tensors, and keep none. They return a function for all tensors of the same
+    shapes, strides and dtypes. Its other tensors are contiguous, and in the masked form its `x` and `out` may be 3-D.
+    """
 
     def align(
         self, top_k: TopK, experts: int, block_m: int, sorted_ids: Tensor, expert_ids: Tensor, padded: Tensor
     ) -> None:
         """Fill the last three."""
 
-    def gemm(
-        self, x: Tensor, p: PackedWeight, routing: Indexed | Contiguous | Masked, invariant: bool, out: Tensor
-    ) -> None:
-        """Write the routed rows of `out`, and no others."""
+    def gemm(self, gemm: Gemm, x: Tensor, routing: Sequence[Tensor], out: Tensor) -> Repeat:
+        """(x, packed data, *routing, out) writes the routed rows of `out`, and no others."""
 
-    def layer(self, layer: Layer, x: Tensor, routing: TopK | Masked, out: Tensor) -> LayerCall:
-        """A function for all tensors of these shapes, strides and dtypes. It keeps none of the given ones.
+    def layer(self, layer: Layer, x: Tensor, top_k: TopK | None, out: Tensor) -> Repeat:
+        """(x, gate_up, down, ids, FP32 weights, expert map, out) writes each token's weighted sum.
 
-        With top-k ids it writes each token's weighted sum, and with counts the live rows.
+        Without `top_k`, (x, gate_up, down, counts, None, None, out) writes the live rows.
         """

@@ -1,16 +1,17 @@
 """Every operation in plain PyTorch, rounding where the kernels round. It decodes only the experts that are used."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from tetrad import layouts
-from tetrad.backends import Layer, LayerCall
+from tetrad.backends import Gemm, Layer
 from tetrad.packing import PackedWeight
-from tetrad.routing import Contiguous, Indexed, Masked, TopK
+from tetrad.repeats import Repeat
+from tetrad.routing import INDEXED, MASKED, TopK
 
 
 class Reference:
@@ -28,16 +29,23 @@ class Reference:
             block += blocks
         padded.fill_(block * block_m)
 
-    @torch.no_grad()
-    def gemm(
-        self, x: Tensor, p: PackedWeight, routing: Indexed | Contiguous | Masked, invariant: bool, out: Tensor
-    ) -> None:
-        top_k = routing.top_k if isinstance(routing, Indexed) else 1
-        for expert, routes in _groups(_route_experts(routing, len(out)), p.num_experts):
-            out[routes] = _project(x[routes // top_k], p, expert, invariant).bfloat16()
+    def gemm(self, gemm: Gemm, x: Tensor, routing: Sequence[Tensor], out: Tensor) -> Repeat:
+        return functools.partial(_run_gemm, gemm)
 
-    def layer(self, layer: Layer, x: Tensor, routing: TopK | Masked, out: Tensor) -> LayerCall:
+    def layer(self, layer: Layer, x: Tensor, top_k: TopK | None, out: Tensor) -> Repeat:
         return functools.partial(_run_layer, layer)
+
+
+@torch.no_grad()
+def _run_gemm(gemm: Gemm, x: Tensor, data: Tensor, *routing_and_out: Tensor) -> None:
+    *routing, out = routing_and_out
+    x, out, p = x.flatten(0, -2), out.flatten(0, -2), PackedWeight(data, gemm.n, gemm.k)
+    if gemm.form == INDEXED:
+        experts = _indexed_experts(gemm.block_m, len(out), *routing)
+    else:
+        experts = _masked_experts(routing[0], len(out)) if gemm.form == MASKED else routing[0]
+    for expert, routes in _groups(experts, gemm.experts):
+        out[routes] = _project(x[routes // gemm.top_k], p, expert, gemm.invariant).bfloat16()
 
 
 @torch.no_grad()
@@ -51,6 +59,7 @@ def _run_layer(
     expert_map: Tensor | None,
     out: Tensor,
 ) -> None:
+    x, out = x.flatten(0, -2), out.flatten(0, -2)
     first, second = PackedWeight(gate_up, *layer.gemms()[0]), PackedWeight(down, *layer.gemms()[1])
 
     def run(experts: Tensor, top_k: int, y: Tensor) -> None:
@@ -59,7 +68,7 @@ def _run_layer(
             y[routes] = _project(hidden, second, expert, layer.invariant).bfloat16()
 
     if router_weights is None:
-        return run(_route_experts(Masked(ids_or_counts, len(x) // layer.experts), len(x)), 1, out)
+        return run(_masked_experts(ids_or_counts, len(x)), 1, out)
     tokens, top_k = ids_or_counts.shape
     experts = _local_experts(TopK(ids_or_counts, expert_map), layer.experts)
     y = x.new_zeros(tokens, top_k, layer.hidden)
@@ -99,16 +108,16 @@ def _local_experts(top_k: TopK, experts: int) -> Tensor:
     return torch.where((ids >= 0) & (ids < experts), ids, -1)
 
 
-def _route_experts(routing: Indexed | Contiguous | Masked, routes: int) -> Tensor:
-    """The expert of each output row; anything out of range means none."""
-    if isinstance(routing, Contiguous):
-        return routing.m_indices
-    if isinstance(routing, Masked):
-        counts = routing.counts[:, None]
-        live = torch.arange(routing.capacity, device=counts.device) < counts
-        return torch.where(live, torch.arange(len(counts), device=counts.device)[:, None], -1).flatten()
-    ids = routing.sorted_ids[: max(int(routing.num_tokens_padded), 0)]
-    slot_experts = routing.expert_ids.repeat_interleave(routing.block_m)[: len(ids)]
+def _masked_experts(counts: Tensor, rows: int) -> Tensor:
+    """The expert of each row, or -1."""
+    live = torch.arange(rows // len(counts), device=counts.device) < counts[:, None]
+    return torch.where(live, torch.arange(len(counts), device=counts.device)[:, None], -1).flatten()
+
+
+def _indexed_experts(block_m: int, routes: int, sorted_ids: Tensor, expert_ids: Tensor, padded: Tensor) -> Tensor:
+    """The expert of each route; anything out of range means none."""
+    ids = sorted_ids[: max(int(padded), 0)]
+    slot_experts = expert_ids.repeat_interleave(block_m)[: len(ids)]
     ids = ids[: len(slot_experts)]
     live = (ids >= 0) & (ids < routes) & (slot_experts >= 0)
     experts = ids.new_full((routes,), -1)

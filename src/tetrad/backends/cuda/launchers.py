@@ -1,22 +1,24 @@
 """Each operation as a short chain of launches. Scratch is allocated per call, so calls share nothing."""
 
 import itertools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from tetrad import layouts
-from tetrad.backends import Layer, LayerCall
+from tetrad.backends import Gemm, Layer
 from tetrad.backends.cuda import arguments, programs
-from tetrad.packing import PackedWeight
-from tetrad.routing import Contiguous, Indexed, Masked, TopK
+from tetrad.repeats import Repeat
+from tetrad.routing import INDEXED, MASKED, TopK
 
 if TYPE_CHECKING:
     from tetrad.backends.cuda.driver import Device, Launch
 
 _GEMM_THREADS = 384
 _COMBINE_THREADS = 128
+_NO_SECOND_GEMM = (0,) * 10
 
 
 class Wgmma:
@@ -42,38 +44,38 @@ class Wgmma:
         argument = arguments.SORT.pack(*given, *results, ids.numel(), block_m, sorted_ids.numel())
         self._sort(*_sort_grid(ids.numel(), experts), argument)
 
-    def gemm(
-        self, x: Tensor, p: PackedWeight, routing: Indexed | Contiguous | Masked, invariant: bool, out: Tensor
-    ) -> None:
-        kernel, routes, experts = self._gemm_kernel(), out.shape[0], p.num_experts
-        sorted_ids, top_k = 0, 1
-        if isinstance(routing, Masked):
-            plan = x.new_empty(_plan_bytes(experts, routes), dtype=torch.uint8)
-            self._plan_masked(plan.data_ptr(), routing.counts, experts, routing.capacity)
-        else:
-            if isinstance(routing, Indexed):
-                expert_ids, block_m, top_k = routing.expert_ids, routing.block_m, routing.top_k
-                sorted_ids, live = routing.sorted_ids.data_ptr(), routing.num_tokens_padded.data_ptr()
-                slots = min(routing.sorted_ids.numel(), expert_ids.numel() * block_m)
-            else:
-                expert_ids, block_m, live, slots = routing.m_indices, 1, 0, routes
-            blocks = -(-slots // block_m)
-            plan = x.new_empty(_plan_bytes(blocks, slots), dtype=torch.uint8)
-            given = expert_ids.data_ptr(), sorted_ids, live, blocks, block_m, slots, routes, experts
-            threads = _threads(max(2 * experts, blocks // 4))  # each expert may be followed by a run of padding
-            self._plan_blocks(1, threads, arguments.BLOCKS.pack(plan.data_ptr(), *given))
-        facts = _gemm_facts(p.n, p.k, p.has_bias, x.stride(0), out.stride(0), top_k)
-        first = x.data_ptr(), p.data.data_ptr(), out.data_ptr(), *facts
-        rest = plan.data_ptr(), sorted_ids, routes, not invariant, 0, 0, 0
-        kernel(self._sms, _GEMM_THREADS, arguments.GEMM.pack(*first, *(0,) * len(first), *rest))
+    def gemm(self, gemm: Gemm, x: Tensor, routing: Sequence[Tensor], out: Tensor) -> Repeat:
+        kernel, routes = self._gemm_kernel(), out.shape[0]
+        slots = min(routing[0].numel(), routing[1].numel() * gemm.block_m) if gemm.form == INDEXED else routes
+        blocks = -(-slots // gemm.block_m)
+        plan_bytes = _plan_bytes(gemm.experts if gemm.form == MASKED else blocks, slots)
+        threads = _threads(max(2 * gemm.experts, blocks // 4))  # each expert may be followed by a run of padding
+        sizes = blocks, gemm.block_m, slots, routes, gemm.experts
+        facts = *_gemm_facts(gemm.n, gemm.k, False, x.stride(0), out.stride(0), gemm.top_k), *_NO_SECOND_GEMM
 
-    def layer(self, layer: Layer, x: Tensor, routing: TopK | Masked, out: Tensor) -> LayerCall:
+        def call(*tensors: Tensor) -> None:
+            x, data, *given, out = map(Tensor.data_ptr, tensors)
+            sorted_ids, experts, live = given if gemm.form == INDEXED else (0, *given, 0)
+            plan = self._device.allocate(plan_bytes)
+            try:
+                if gemm.form == MASKED:
+                    self._plan_masked(plan, experts, gemm.experts, routes)
+                else:
+                    self._plan_blocks(1, threads, arguments.BLOCKS.pack(plan, experts, sorted_ids, live, *sizes))
+                rest = plan, sorted_ids, routes, not gemm.invariant, 0, 0, 0
+                kernel(self._sms, _GEMM_THREADS, arguments.GEMM.pack(x, data, out, *facts, *rest))
+            finally:
+                self._device.free(plan)
+
+        return call
+
+    def layer(self, layer: Layer, x: Tensor, routing: TopK | None, out: Tensor) -> Repeat:
         activation, experts, tokens = layer.activation, layer.experts, x.shape[0]
         kernel = self._gemm_kernel(activation.name, activation.gated)
-        top_k = routing.ids.shape[1] if isinstance(routing, TopK) else 1
+        top_k = routing.ids.shape[1] if routing else 1
         routes, (gate_up_shape, down_shape) = tokens * top_k, layer.gemms()
         first = _gemm_facts(*gate_up_shape, x.stride(0), layer.intermediate, top_k)
-        y_stride = layer.hidden if isinstance(routing, TopK) else out.stride(0)
+        y_stride = layer.hidden if routing else out.stride(0)
         second = _gemm_facts(*down_shape, layer.intermediate, y_stride, 1)
         rest = routes, not layer.invariant, activation.limit, activation.alpha, activation.beta
         # Scratch holds the plan and the intermediate; in the top-k form, then the sorted routes and down's results.
@@ -88,12 +90,12 @@ class Wgmma:
         def masked(x: Tensor, gate_up: Tensor, down: Tensor, counts: Tensor, _: None, __: None, out: Tensor) -> None:
             plan = self._device.allocate(sorted_at)
             try:
-                self._plan_masked(plan, counts, experts, tokens // experts)
+                self._plan_masked(plan, counts.data_ptr(), experts, tokens)
                 gemms(x, gate_up, down, plan, 0, out.data_ptr())
             finally:
                 self._device.free(plan)
 
-        if isinstance(routing, Masked):
+        if routing is None:
             return masked
 
         facts, vectors = _top_k_facts(routing, experts), (layer.hidden // 8, out.stride(0) // 8)
@@ -121,8 +123,8 @@ class Wgmma:
 
         return weighted
 
-    def _plan_masked(self, plan: int, counts: Tensor, experts: int, capacity: int) -> None:
-        self._plan_counts(1, _threads(experts), arguments.COUNTS.pack(plan, counts.data_ptr(), experts, capacity))
+    def _plan_masked(self, plan: int, counts: int, experts: int, rows: int) -> None:
+        self._plan_counts(1, _threads(experts), arguments.COUNTS.pack(plan, counts, experts, rows // experts))
 
 
 def _sort_grid(routes: int, experts: int) -> tuple[int, int]:
