@@ -72,6 +72,10 @@ class Experts(torch.nn.Module):
         expert_map = None if expert_map is None else expert_map.to(device, copy=True)
         self.register_buffer("expert_map", expert_map, persistent=False)
 
+    @property
+    def device(self) -> torch.device:
+        return self.gate_up.device
+
     def forward(
         self,
         x: Tensor,

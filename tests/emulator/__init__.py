@@ -30,9 +30,11 @@ class Emulator:
     def free(self, address):
         del self.allocations[address]
 
+    def prepare(self, *programs):
+        self.libraries |= {each.name: self.build(each) for each in programs if each.name not in self.libraries}
+
     def load(self, program, name, shared_bytes=0):
-        if program.name not in self.libraries:
-            self.libraries[program.name] = self.build(program)
+        self.prepare(program)
         kernel = getattr(self.libraries[program.name], f"run_{name}")
 
         def launch(blocks, threads, argument):

@@ -3,6 +3,8 @@
 import ctypes
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -49,12 +51,16 @@ class Device:
         """Work that is already on the stream may still use it."""
         torch._C._cuda_cudaCachingAllocator_raw_delete(address)
 
+    def prepare(self, *programs: compiler.Program) -> None:
+        """Compile side by side, and load, those that are not loaded yet."""
+        with self._lock, ThreadPoolExecutor() as pool:
+            missing = [program for program in programs if program.name not in self._modules]
+            for program, binary in zip(missing, pool.map(compiler.build, missing, repeat(ARCH)), strict=True):
+                self._modules[program.name] = self._in_context(driver.cuModuleLoadData, binary.cubin)
+
     def load(self, program: compiler.Program, name: str, shared_bytes: int = 0) -> Launch:
         """A kernel that may start before its predecessor ends. It must call wait_for_previous_kernel itself."""
-        with self._lock:
-            if program.name not in self._modules:
-                cubin = compiler.build(program, ARCH).cubin
-                self._modules[program.name] = self._in_context(driver.cuModuleLoadData, cubin)
+        self.prepare(program)
         function = self._in_context(driver.cuModuleGetFunction, self._modules[program.name], name.encode())
         if shared_bytes:
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

@@ -1,5 +1,6 @@
 """Each operation as a short chain of launches. Scratch is allocated per call, so calls share nothing."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -24,16 +25,13 @@ _NO_SECOND_GEMM = (0,) * 10
 class Wgmma:
     def __init__(self, device: "Device", sms: int) -> None:
         self._device, self._sms = device, sms
-        self._gemms: dict[tuple[str | None, bool], Launch] = {}
-        self._sort, self._plan_blocks, self._plan_counts, self._combine = (
-            device.load(programs.routing(), name) for name in ("sort_routes", "plan_blocks", "plan_counts", "combine")
-        )
+        self._small_kernel = functools.cache(lambda name: device.load(programs.routing(), name))
+        self._gemm_kernel = functools.cache(self._load_gemm)
 
-    def _gemm_kernel(self, activation: str | None = None, gated: bool = False) -> "Launch":
-        if (activation, gated) not in self._gemms:
-            program = programs.gemm(activation, gated)
-            self._gemms[activation, gated] = self._device.load(program, program.name, programs.GEMM_SHARED_BYTES)
-        return self._gemms[activation, gated]
+    def _load_gemm(self, activation: str | None = None, gated: bool = False) -> "Launch":
+        program = programs.gemm(activation, gated)
+        self._device.prepare(program, programs.routing())
+        return self._device.load(program, program.name, programs.GEMM_SHARED_BYTES)
 
     def align(
         self, top_k: TopK, experts: int, block_m: int, sorted_ids: Tensor, expert_ids: Tensor, padded: Tensor
@@ -42,10 +40,10 @@ class Wgmma:
         given = ids.data_ptr(), _address(expert_map), *_top_k_facts(top_k, experts)
         results = sorted_ids.data_ptr(), 0, expert_ids.data_ptr(), padded.data_ptr()
         argument = arguments.SORT.pack(*given, *results, ids.numel(), block_m, sorted_ids.numel())
-        self._sort(*_sort_grid(ids.numel(), experts), argument)
+        self._small_kernel("sort_routes")(*_sort_grid(ids.numel(), experts), argument)
 
     def gemm(self, gemm: Gemm, x: Tensor, routing: Sequence[Tensor], out: Tensor) -> Repeat:
-        kernel, routes = self._gemm_kernel(), out.shape[0]
+        kernel, plan_blocks, routes = self._gemm_kernel(), self._small_kernel("plan_blocks"), out.shape[0]
         slots = min(routing[0].numel(), routing[1].numel() * gemm.block_m) if gemm.form == INDEXED else routes
         blocks = -(-slots // gemm.block_m)
         plan_bytes = _plan_bytes(gemm.experts if gemm.form == MASKED else blocks, slots)
@@ -61,7 +59,7 @@ class Wgmma:
                 if gemm.form == MASKED:
                     self._plan_masked(plan, experts, gemm.experts, routes)
                 else:
-                    self._plan_blocks(1, threads, arguments.BLOCKS.pack(plan, experts, sorted_ids, live, *sizes))
+                    plan_blocks(1, threads, arguments.BLOCKS.pack(plan, experts, sorted_ids, live, *sizes))
                 rest = plan, sorted_ids, routes, not gemm.invariant, 0, 0, 0
                 kernel(self._sms, _GEMM_THREADS, arguments.GEMM.pack(x, data, out, *facts, *rest))
             finally:
@@ -99,6 +97,7 @@ class Wgmma:
             return masked
 
         facts, vectors = _top_k_facts(routing, experts), (layer.hidden // 8, out.stride(0) // 8)
+        sort, combine = self._small_kernel("sort_routes"), self._small_kernel("combine")
         sort_blocks, sort_threads = _sort_grid(routes, experts)
         combine_blocks = tokens * -(-vectors[0] // _COMBINE_THREADS)
 
@@ -114,17 +113,19 @@ class Wgmma:
             plan, given = self._device.allocate(end), (ids.data_ptr(), _address(expert_map), *facts)
             try:
                 argument = arguments.SORT.pack(*given, plan + sorted_at, plan, 0, 0, routes, 1, routes)
-                self._sort(sort_blocks + 1, sort_threads, argument)  # the last block writes the plan
+                sort(sort_blocks + 1, sort_threads, argument)  # the last block writes the plan
                 gemms(x, gate_up, down, plan, plan + sorted_at, plan + y_at)
                 argument = arguments.COMBINE.pack(*given, weights.data_ptr(), plan + y_at, out.data_ptr(), *vectors)
-                self._combine(combine_blocks, _COMBINE_THREADS, argument)
+                combine(combine_blocks, _COMBINE_THREADS, argument)
             finally:
                 self._device.free(plan)
 
         return weighted
 
     def _plan_masked(self, plan: int, counts: int, experts: int, rows: int) -> None:
-        self._plan_counts(1, _threads(experts), arguments.COUNTS.pack(plan, counts, experts, rows // experts))
+        self._small_kernel("plan_counts")(
+            1, _threads(experts), arguments.COUNTS.pack(plan, counts, experts, rows // experts)
+        )
 
 
 def _sort_grid(routes: int, experts: int) -> tuple[int, int]:

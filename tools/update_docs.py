@@ -1,0 +1,122 @@
+"""Regenerates the docs' tables and the README's chart from docs/h200.json: python tools/update_docs.py"""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from tetrad.bench import cases
+
+ROOT = Path(__file__).parents[1]
+Report = dict[str, Any]
+
+# gate_up / down in microseconds, as published by novitalabs/chord (commit 05b9a33) for an H200.
+CHORD = {
+    cases.Case(cases.EP8, "indexed", 20): (209.3, 112.2),
+    cases.Case(cases.EP8, "indexed", 30): (238.8, 118.5),
+    cases.Case(cases.EP8, "indexed", 40): (239.4, 123.0),
+    cases.Case(cases.EP8, "indexed", 50): (248.2, 127.2),
+    cases.Case(cases.EP8, "indexed", 128): (297.1, 154.1),
+    cases.Case(cases.EP8, "indexed", 256): (367.9, 195.8),
+    cases.Case(cases.EP8, "indexed", 512): (545.3, 293.2),
+    cases.Case(cases.EP8, "indexed", 1024): (999.9, 540.8),
+    cases.Case(cases.EP8, "indexed", 2048): (1697.8, 961.0),
+    cases.Case(cases.TP8, "indexed", 1024): (300.4, 199.0),
+    cases.Case(cases.TP8, "indexed", 16384): (1821.3, 1585.3),
+    cases.Case(cases.EP8, "contiguous", 128): (631.2, 322.9),
+    cases.Case(cases.EP8, "contiguous", 512): (2369.3, 1223.8),
+    cases.Case(cases.EP8, "masked", 8): (242.1, 124.7),
+    cases.Case(cases.EP8, "masked", 64): (464.4, 229.8),
+}
+
+
+def row_of(report: Report, case: cases.Case) -> dict[str, Any]:
+    return next(row for row in report["rows"] if row["case"] == case.label)
+
+
+def speed_up(report: Report, case: cases.Case) -> float:
+    times = row_of(report, case)["us"]
+    return sum(times["humming"]) / sum(times["tetrad"])
+
+
+def span(report: Report, listed: list[cases.Case]) -> str:
+    ratios = [speed_up(report, case) for case in listed]
+    mean = math.prod(ratios) ** (1 / len(ratios))
+    return f"{min(ratios):.2f}x to {max(ratios):.2f}x, geometric mean {mean:.2f}x"
+
+
+def table(report: Report, listed: list[cases.Case]) -> str:
+    def times(values: list[float] | tuple[float, ...]) -> str:
+        return " / ".join(f"{us:.0f}" if us >= 100 else f"{us:.1f}" for us in values)
+
+    chord = any(case in CHORD for case in listed)
+    head = ["Case", "Tetrad µs", "Humming µs", "Speed-up", "GB/s", "TFLOP/s", "Floor µs", "Share of floor"]
+    head += ["Chord µs (published, not measured here)"] * chord
+    lines = [head, ["---"] + ["---:"] * (len(head) - 1)]
+    for case in listed:
+        row = row_of(report, case)
+        us = sum(row["us"]["tetrad"])
+        cells = [case.label.replace(" layer,", ","), times(row["us"]["tetrad"]), times(row["us"]["humming"])]
+        cells += [f"{speed_up(report, case):.2f}x", f"{row['bytes'] / us / 1e3:.0f}", f"{row['flops'] / us / 1e6:.0f}"]
+        cells += [times([row["floor_us"]]), f"{row['floor_us'] / us:.0%}"]
+        lines.append(cells + [times(CHORD.get(case, ()))] * chord)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def costs(report: Report) -> str:
+    return """| Cost | Measured |
+| --- | ---: |
+| Ready for every batch size, from an empty kernel cache | {cold_start_s:.1f} s |
+| The same from a warm cache | {warm_start_s:.2f} s |
+| Host time of an eager call | {host_us:.0f} µs |
+| Memory that packing needs beyond its result | {packing_extra_mib:.0f} MiB |
+| Time at 16,384 and at 163,840 tokens | {time_16384_tokens_ms:.1f} and {time_163840_tokens_ms:.0f} ms |
+| Scratch at those sizes | {scratch_16384_tokens_mib:,.0f} and {scratch_163840_tokens_mib:,.0f} MiB |
+| Of that, routing | {routing_16384_tokens_mib:.1f} and {routing_163840_tokens_mib:.1f} MiB |""".format(
+        **report["costs"]
+    )
+
+
+def sections(report: Report) -> dict[str, str]:
+    versions = report["versions"]
+    return {
+        "setup": f"One {report['device']}, torch {versions['torch']}, humming-kernels {versions['humming']}. "
+        f"Dense BF16 cuBLAS sustained {report['dense_tflops']:.0f} TFLOP/s in the same run.",
+        "headline": f"- The whole layer, {len(cases.LAYER)} cases from 1 to 8192 tokens: {span(report, cases.LAYER)}.\n"
+        f"- Single GEMMs, {len(cases.GEMM)} cases in three routing forms: {span(report, cases.GEMM)}.",
+        "layer": f"{table(report, cases.LAYER)}\n\nSpeed-up: {span(report, cases.LAYER)}.",
+        "other": table(report, cases.OTHER),
+        "gemm": table(report, cases.GEMM),
+        "costs": costs(report),
+    }
+
+
+def fill(text: str, report: Report) -> str:
+    """Replaces what stands between <!-- name --> and <!-- end -->."""
+    parts = sections(report)
+    pattern = r"(<!-- (\w+) -->\n).*?(<!-- end -->)"
+    return re.sub(pattern, lambda found: f"{found[1]}{parts[found[2]]}\n{found[3]}", text, flags=re.DOTALL)
+
+
+def draw(report: Report, path: Path) -> None:
+    from matplotlib import pyplot
+
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "tetrad", "axes.spines.top": False})
+    figure, panels = pyplot.subplots(1, 2, figsize=(9, 3.1), sharey=True, layout="constrained")
+    for axes, shape in zip(panels, (cases.EP8, cases.TP8), strict=True):
+        listed = [case for case in cases.LAYER if case.shape == shape and not case.skewed and case.ranks == 1]
+        bars = axes.bar([str(case.size) for case in listed], [speed_up(report, case) for case in listed], 0.65)
+        axes.bar_label(bars, fmt="%.2fx")
+        axes.axhline(1, color="black", linewidth=1)
+        axes.set(title=f"{shape.name} layer, {report['device']}", xlabel="tokens", ylim=(0, 1.55))
+        axes.spines.right.set_visible(False)
+    panels[0].set_ylabel("speed relative to Humming")
+    figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    measured = json.loads((ROOT / "docs/h200.json").read_text())
+    for page in ROOT / "README.md", ROOT / "docs/benchmarks.md":
+        page.write_text(fill(page.read_text(encoding="utf-8"), measured), encoding="utf-8")
+    draw(measured, ROOT / "docs/speed.svg")
