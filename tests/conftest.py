@@ -72,16 +72,18 @@ def poisoned_memory(request, monkeypatch):
     """Every output and scratch buffer starts as 0xFF bytes: NaN as floats, -1 as integers."""
     if "unpoisoned" in request.fixturenames:
         return
-    new_empty = torch.Tensor.new_empty
 
-    def poisoned(*args, **kwargs):
-        tensor = new_empty(*args, **kwargs)
-        if type(tensor) is torch.Tensor and tensor.numel():
-            tensor.view(torch.uint8).fill_(0xFF)
-        return tensor
+    def poisoned(allocate):
+        def wrapper(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            if type(tensor) is torch.Tensor and tensor.numel() and tensor.is_contiguous():
+                tensor.view(-1).view(torch.uint8).fill_(0xFF)
+            return tensor
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
-    monkeypatch.setattr(torch, "empty_like", lambda like, **_: poisoned(like, like.shape))
+        return wrapper
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned(torch.Tensor.new_empty))
+    monkeypatch.setattr(torch, "empty_like", poisoned(torch.empty_like))
     if HOPPER:
         from tetrad.backends.cuda.driver import Device, driver
 

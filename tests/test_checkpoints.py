@@ -125,7 +125,8 @@ def test_bad_arguments(tmp_path, arguments, message):
         ({"num_bits": 8}, "num_bits=8"),
         ({"symmetric": False}, "symmetric=False"),
         ({"group_size": 128}, "group_size=128"),
-        ({"type": "float"}, "type=float"),
+        ({"type": "float"}, "type='float'"),
+        ({"num_bits": "4"}, "num_bits='4'"),
     ],
 )
 def test_unsupported_schemes(tmp_path, change, message):

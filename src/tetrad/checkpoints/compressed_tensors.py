@@ -25,7 +25,7 @@ def check_config(source: str, config: Any) -> None:
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"{source} has no readable config_groups.*.weights in its quantization_config") from error
     faults = [
-        [f"{key}={scheme.get(key)}" for key in _REQUIRED if scheme.get(key) != _REQUIRED[key]] for scheme in schemes
+        [f"{key}={scheme.get(key)!r}" for key in _REQUIRED if scheme.get(key) != _REQUIRED[key]] for scheme in schemes
     ]
     if all(faults):
         found = ", ".join([f"format={config.get('format')}", *min(faults, key=len, default=[])])
