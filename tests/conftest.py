@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from tetrad import dispatch, repeats
 
+import samples
 from emulator import Emulator
 
 settings.register_profile(
@@ -53,6 +54,18 @@ def use_backend(request, monkeypatch):
 def device(request, use_backend):
     """Runs a test on every backend."""
     return use_backend(request.param)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param((name, scheme, dtype), marks=marks, id=f"{name}-{scheme}-{str(dtype)[6:]}")
+        for name, marks in (("pytorch", ()), ("emulated", ()), ("wgmma", pytest.mark.gpu))
+        for scheme, dtype in (samples.COVERING if name == "emulated" else samples.KINDS)
+    ]
+)
+def kind(request, use_backend):
+    """(device, scheme, activation type): runs a test on every backend, in every format."""
+    return use_backend(request.param[0]), *request.param[1:]
 
 
 @pytest.fixture(params=BACKENDS[1:])

@@ -8,11 +8,31 @@ GEMM_TOLERANCE = 6e-3
 LAYER_TOLERANCE = 1.2e-2
 
 
+def small_float(bits, exponent_bits, mantissa_bits):
+    """The value of a sign, an exponent and a mantissa."""
+    bits, bias = bits.long(), 2 ** (exponent_bits - 1) - 1
+    exponent, fraction = (bits >> mantissa_bits) % 2**exponent_bits, (bits % 2**mantissa_bits) / 2**mantissa_bits
+    size = (fraction.double() + (exponent > 0)) * power_of_two(exponent.clamp(min=1) - bias)
+    return torch.where(bits >> exponent_bits + mantissa_bits == 1, -size, size)
+
+
+def power_of_two(exponents):
+    table = [math.ldexp(1, exponent) for exponent in range(-127, 129)]
+    return torch.tensor(table, dtype=torch.float64, device=exponents.device)[exponents + 127]
+
+
 def values(w, expert):
-    codes, scales = w.codes[expert].long(), w.scales[expert].double()
+    """`expert` may be a slice, or ... for a weight without an expert axis."""
+    codes, scales = w.codes[expert].long(), w.scales[expert]
     columns = torch.arange(codes.shape[-1] * 2, device=codes.device)
-    pairs = codes[..., columns // 2]
-    return (torch.where(columns % 2 == 0, pairs % 16, pairs // 16) - 8) * scales[..., columns // 32]
+    pairs, groups = codes[..., columns // 2], columns // (len(columns) // scales.shape[-1])
+    nibbles = torch.where(columns % 2 == 0, pairs % 16, pairs // 16)
+    if w.format == "int4":
+        return (nibbles - (8 if w.zeros is None else w.zeros[expert][..., groups])) * scales.double()[..., groups]
+    if w.format == "mxfp4":
+        return small_float(nibbles, 2, 1) * power_of_two(scales.long() - 127)[..., groups]
+    scales = small_float(scales.view(torch.uint8), 4, 3) * w.global_scale[expert].double()[..., None, None]
+    return small_float(nibbles, 2, 1) * scales[..., groups].reshape(nibbles.shape)
 
 
 def gemm(x, w, route_experts, top_k=1):
@@ -61,9 +81,9 @@ def layer(x, weights, ids, router_weights, **options):
     return torch.where(live[..., None], routes(x, weights, ids, **options) * router_weights[..., None], 0).sum(1)
 
 
-def assert_rows(actual, expected, tolerance=GEMM_TOLERANCE):
+def assert_rows(actual, expected, tolerance=GEMM_TOLERANCE, dtype=torch.bfloat16):
     """Every row is close. A row that is NaN in `expected` must still be NaN: nothing may have written to it."""
-    assert actual.shape == expected.shape and actual.dtype == torch.bfloat16
+    assert actual.shape == expected.shape and actual.dtype == dtype
     actual, expected = actual.double().flatten(0, -2), expected.to(actual.device).double().flatten(0, -2)
     dead = expected.isnan().any(1)
     assert actual[dead].isnan().all(), "a row without a route was written"

@@ -17,6 +17,7 @@ P, X, (IDS, WEIGHTS) = tetrad.pack(UP), samples.rows(8, 64), samples.routing(8, 
 LAYER, (SORTED, BLOCKS, PADDED) = tetrad.Experts(GATE, UP, DOWN), tetrad.align(IDS, 4, 8)
 GROUPED, COUNTS = X.view(4, 2, 64), ints([1, 2, 0, 2])
 INDEXED = {"sorted_ids": SORTED, "expert_ids": BLOCKS, "num_tokens_padded": PADDED, "top_k": 2, "block_m": 8}
+FP4 = samples.weight(4, 32, 64, scheme="nvfp4")
 
 GOOD = {
     tetrad.quantize: {"weight": X, "format": "int4"},
@@ -26,6 +27,7 @@ GOOD = {
     tetrad.indexed: {"x": X, "p": P, **INDEXED},
     tetrad.grouped_contiguous: {"x": X, "p": P, "m_indices": IDS[:, 0]},
     tetrad.grouped_masked: {"x": GROUPED, "p": P, "counts": COUNTS},
+    tetrad.linear: {"x": X, "p": tetrad.pack(samples.weight(1, 32, 64))},
     tetrad.Experts: {"gate": GATE, "up": UP, "down": DOWN},
     LAYER.forward: {"x": X, "topk_ids": IDS, "topk_weights": WEIGHTS},
     LAYER.masked: {"x": GROUPED, "counts": COUNTS},
@@ -35,17 +37,26 @@ GOOD = {
 BAD = {
     tetrad.quantize: {
         "weight": [X.int(), X[0], X[:0], X[:, :40], X * math.inf, X.tolist()],
-        "format": ["int8", "nvfp4", None],
-        "group_size": [128, 0],
+        "format": ["int8", "fp4", None],
+        "group_size": [16, 0, 32.0],
     },
     tetrad.QuantizedWeight: {
         "codes": [UP.codes.int(), UP.codes.flatten(), None],
-        "scales": [UP.scales.half(), UP.scales[:3], UP.scales[..., :1], UP.scales.to("meta")],
-        "format": ["mxfp4"],
-        "zeros": [UP.scales.byte()],
+        "scales": [
+            UP.scales.float(),
+            UP.scales[:3],
+            UP.scales.repeat(1, 1, 2),
+            UP.scales[..., :0],
+            UP.scales.to("meta"),
+        ],
+        "format": ["int8"],
+        "zeros": [UP.scales.int(), UP.scales[:1].byte()],
         "global_scale": [torch.ones(4)],
     },
-    tetrad.pack: {"w": [UP.codes, P, samples.weight(4097, 1, 32)], "out": [tetrad.pack(DOWN), P.data]},
+    tetrad.pack: {
+        "w": [UP.codes, P, samples.weight(4097, 1, 32)],
+        "out": [tetrad.pack(DOWN), P.data, tetrad.pack(FP4)],
+    },
     tetrad.align: {
         "topk_ids": [IDS.float(), IDS[0], IDS[:1].expand(2**30, 2)],
         "num_experts": [0, 4097, 4.0],
@@ -53,7 +64,7 @@ BAD = {
         "expert_map": [ints([0, 1]), torch.arange(4)],
     },
     tetrad.indexed: {
-        "x": [X.half(), X.float(), X[:, :32], X[0], X.to("meta"), X[:1].expand(2**30, 64)],
+        "x": [X.float(), X[:, :32], X[0], X.to("meta"), X[:1].expand(2**30, 64)],
         "p": [UP],
         "sorted_ids": [SORTED.long(), SORTED[None], SORTED.to("meta")],
         "expert_ids": [BLOCKS.long(), BLOCKS[:2]],
@@ -73,10 +84,18 @@ BAD = {
         "expected_m": [-1, 1.5],
         "out": [torch.zeros(2, 4, 32).bfloat16().transpose(0, 1)],
     },
+    tetrad.linear: {
+        "x": [X.float(), X[:, :32], X[0, 0], X.to("meta")],
+        "p": [P, UP],
+        "bias": [X[0], X[0, :32].half(), X[:1, :32], 1.0],
+        "out": [X, X[:, :32]],
+    },
     tetrad.Experts: {
-        "gate": [DOWN, P],
+        "gate": [DOWN, P, FP4],
         "up": [None, tetrad.quantize(X, "int4")],
-        "down": [UP, DOWN.to("meta")],
+        "down": [UP, DOWN.to("meta"), samples.weight(4, 64, 32, scheme="int4_g32_fp16")],
+        "dtype": [torch.float32, "half"],
+        "input_columns": [torch.arange(64), torch.arange(1, 65).expand(4, 64), torch.zeros(4, 64)],
         "activation": ["relu", None],
         "input_format": ["fp8"],
         "limit": [0, math.nan, "7"],
@@ -86,14 +105,18 @@ BAD = {
         "expert_map": [torch.arange(4)],
     },
     LAYER.forward: {
-        "x": [X.half(), X[:, :32], GROUPED, X.to("meta"), None],
+        "x": [X.float(), X[:, :32], GROUPED, X.to("meta"), None],
         "topk_ids": [IDS[:4], IDS.short(), IDS.to("meta"), IDS[:, :0], IDS[:, :1].expand(8, 33), IDS.tolist()],
         "topk_weights": [WEIGHTS[:, :1], IDS, None],
         "expert_map": [torch.arange(4), ints([]), [0, 1, 2, 3]],
-        "out": [X[:4], X.float(), torch.zeros(64, 8).bfloat16().T, torch.zeros(513).bfloat16()[1:].view(8, 64)],
+        "out": [X[:4], X.half(), torch.zeros(64, 8).bfloat16().T, torch.zeros(513).bfloat16()[1:].view(8, 64)],
     },
     LAYER.masked: {"x": [X], "counts": [COUNTS[:3]], "out": [GROUPED]},
-    LAYER.reload: {"gate": [None], "up": [samples.weight(3, 32, 64)], "down_bias": [torch.ones(4, 64)]},
+    LAYER.reload: {
+        "gate": [None],
+        "up": [samples.weight(3, 32, 64), samples.weight(4, 32, 64, scheme="int4_g32_zeros")],
+        "down_bias": [torch.ones(4, 64)],
+    },
 }
 
 
@@ -112,6 +135,18 @@ def test_a_bad_argument_is_named(function, name, value):
     with pytest.raises((ValueError, TypeError), match=rf"\b{name}\b"):
         function(**{**GOOD[function], name: value})
     assert before is None or torch.equal(value, before)
+
+
+@pytest.mark.parametrize("global_scale", [None, 1.0, torch.ones(3), torch.ones(4).half(), torch.tensor(1.0)])
+def test_nvfp4_needs_a_global_scale_for_each_expert(global_scale):
+    with pytest.raises((ValueError, TypeError), match="global_scale"):
+        tetrad.QuantizedWeight(FP4.codes, FP4.scales, "nvfp4", global_scale=global_scale)
+
+
+def test_a_layer_with_a_dtype_takes_no_other():
+    LAYER(X, IDS, WEIGHTS)
+    with pytest.raises(TypeError, match=r"x must have dtype torch\.float16"):
+        tetrad.Experts(GATE, UP, DOWN, dtype=torch.float16)(X, IDS, WEIGHTS)
 
 
 def test_inputs_past_the_size_limit(monkeypatch):

@@ -29,10 +29,11 @@ def test_a_layer_with_a_dynamic_token_count(real_device, compiler):
             assert_same_bits(compiled(*inputs), experts(*inputs))
 
 
-def calls(device):
+def calls(device, scheme="int4_g32", dtype=torch.bfloat16):
     """Every public operation, with all rows routed."""
-    weights = samples.layer_weights(4, 64, 32, device)
+    weights = samples.layer_weights(4, 64, 32, device, scheme=scheme)
     experts, p = tetrad.Experts(*weights), tetrad.pack(weights[0])
+    dense = tetrad.pack(samples.weight(1, 64, 64, device, scheme=scheme))
 
     def run(x, ids, router_weights, counts, expert_map, out):
         grouped = x.view(4, -1, 64)
@@ -40,19 +41,22 @@ def calls(device):
             tetrad.indexed(x, p, *tetrad.align(ids, 4, 16, expert_map), top_k=2, block_m=16),
             tetrad.grouped_contiguous(x, p, ids[:, 0]),
             tetrad.grouped_masked(grouped, p, counts),
+            tetrad.linear(grouped, dense, x[0]),
             experts.masked(grouped, counts),
             experts(x, ids, router_weights, expert_map, out),
         )
 
     def arguments(tokens):
-        x, ids, router_weights = samples.rows(tokens, 64, device=device), *samples.routing(tokens, 4, 2, device)
+        x = samples.rows(tokens, 64, device=device, dtype=dtype)
+        ids, router_weights = samples.routing(tokens, 4, 2, device)
         return x, ids, router_weights, ints([tokens // 4] * 4, device), ints([3, 1, 0, 2], device), torch.zeros_like(x)
 
     return run, arguments
 
 
-def test_every_operation_in_one_graph(real_device, compiler):
-    run, arguments = calls(real_device)
+@pytest.mark.parametrize(("scheme", "dtype"), [("int4_g32", torch.bfloat16), ("nvfp4", torch.float16)])
+def test_every_operation_in_one_graph(real_device, compiler, scheme, dtype):
+    run, arguments = calls(real_device, scheme, dtype)
     compiled = torch.compile(run, fullgraph=True, dynamic=True, backend=compiler)
     for tokens in 12, 40:
         given = arguments(tokens)

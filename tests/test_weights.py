@@ -1,14 +1,16 @@
 """Quantizing and packing."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tetrad
 from tetrad import weights
+from tetrad.formats import SCHEMES
 
 import oracle
 import samples
@@ -30,9 +32,40 @@ def test_the_low_nibble_is_the_even_column():
     assert w.dequantize(torch.float32).tolist() == [[4, -3.5] * 16]
 
 
+@pytest.mark.parametrize("group_size", [64, 128, 384, -1])
+def test_quantize_int4_in_larger_groups(group_size):
+    original = samples.rows(2, 8, 384)
+    w = tetrad.quantize(original, "int4", group_size)
+    assert w.group_size == (384 if group_size == -1 else group_size)
+    steps = w.scales.double().repeat_interleave(w.group_size, -1)
+    assert ((oracle.values(w, slice(None)) - original).abs() <= steps * 0.500001).all()
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("size", [1e-30, 1, 1e30])
+def test_quantize_rounds_to_the_nearest_fp4_value(format, size):
+    original = torch.randn(3, 16, 96, **samples.rng(0)) * torch.tensor([size, size / 100, 0])[:, None, None]
+    original[0, 0, :32] = 0
+    w = tetrad.quantize(original, format)
+    errors = (oracle.values(w, slice(None)) - original).abs()
+    for code in range(16):
+        other = oracle.values(replace(w, codes=torch.full_like(w.codes, code * 0x11)), slice(None))
+        assert (errors <= (other - original).abs() * 1.00001).all()
+    assert (errors.norm(dim=(1, 2)) <= 0.13 * original.double().norm(dim=(1, 2))).all()
+    assert not w.scales[0, 0, 0].view(torch.uint8) and torch.equal(tetrad.pack(w).unpack().dequantize(), w.dequantize())
+
+
+def test_mxfp4_takes_the_smallest_scale_that_clips_nothing_and_ties_go_to_even():
+    w = tetrad.quantize(torch.tensor([1.2, 2.7, 3, 3.1, 5.5, 6, 6.1]).repeat_interleave(32)[None], "mxfp4")
+    assert (w.scales.int() - 127).tolist() == [[-2, -1, -1, 0, 0, 0, 1]]
+    ties = torch.tensor([[0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6]]).repeat(1, 4)
+    assert tetrad.quantize(-ties, "mxfp4").dequantize()[0, :8].tolist() == [0, -1, -1, -2, -2, -4, -4, -6]
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
-def test_dequantize_rounds_once(dtype):
-    w = samples.weight(3, 20, 96)
+def test_dequantize(dtype, scheme):
+    w = samples.weight(3, 20, 256, scheme=scheme)
     assert torch.equal(w.dequantize(dtype), oracle.values(w, slice(None)).to(dtype))
 
 
@@ -45,25 +78,45 @@ def test_unpack_returns_the_same_codes_and_scales(real_device, monkeypatch, expe
     assert torch.equal(back.codes, w.codes) and torch.equal(back.scales, w.scales)
 
 
+@pytest.mark.parametrize("scheme", SCHEMES)
+@settings(max_examples=6)
+@given(experts=st.integers(1, 3), n=st.integers(1, 300), groups=st.integers(1, 9))
+def test_unpack_returns_the_same_values(real_device, monkeypatch, scheme, experts, n, groups):
+    monkeypatch.setattr(weights, "_SLICE_VALUES", 1 << 15)
+    w = samples.weight(experts, n, (SCHEMES[scheme].group or 22) * groups, real_device, scheme=scheme)
+    back = tetrad.pack(w).unpack()
+    assert (back.format, back.group_size, back.scales.dtype) == (w.format, w.group_size, w.scales.dtype)
+    assert torch.equal(oracle.values(back, slice(None)), oracle.values(w, slice(None)))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("k", [128, 2048])
+def test_packed_size_is_within_two_percent(scheme, k):
+    w = samples.weight(2, 256, k, scheme=scheme)
+    stored = sum(tensor.nbytes for tensor in (w.codes, w.scales, w.zeros, w.global_scale) if tensor is not None)
+    assert tetrad.pack(w).nbytes <= 1.02 * stored
+
+
 def test_a_layer_packed_in_slices(monkeypatch):
     three, inputs = samples.layer_weights(2, 288, 352), (samples.rows(3, 288), *samples.routing(3, 2, 2))
     monkeypatch.setattr(weights, "_SLICE_VALUES", 1)
     oracle.assert_rows(tetrad.Experts(*three)(*inputs), oracle.layer(inputs[0], three, *inputs[1:]), 1.2e-2)
 
 
-def test_a_matrix_needs_no_expert_axis():
-    w = tetrad.quantize(samples.rows(40, 64), "int4", 32)
+@pytest.mark.parametrize("format", ["int4", "mxfp4", "nvfp4"])
+def test_a_matrix_needs_no_expert_axis(format):
+    w = tetrad.quantize(samples.rows(40, 64), format)
     p = tetrad.pack(w)
     assert p.shape == w.shape == (40, 64) and torch.equal(p.unpack().dequantize(), w.dequantize())
 
 
 def test_four_and_a_half_bits_per_value():
-    assert tetrad.pack(samples.weight(2, 512, 7168)).nbytes == 2 * (512 * 7168 * 4.5 / 8 + 128)
+    assert tetrad.pack(samples.weight(2, 512, 7168)).nbytes == 2 * 512 * (7168 * 4.5 / 8 + 1)
 
 
-def test_an_expert_is_one_row_of_bytes():
-    w = samples.weight(3, 40, 64)
-    w.scales[2] *= 1000
+@pytest.mark.parametrize("scheme", ["int4_g32", "int4_row_zeros", "mxfp4", "nvfp4"])
+def test_an_expert_is_one_row_of_bytes(scheme):
+    w = samples.weight(3, 40, 64, scheme=scheme)
     p = tetrad.pack(w)
     p.data[0] = p.data[2]
     assert torch.equal(p.unpack().dequantize(), w.dequantize()[[2, 1, 2]])

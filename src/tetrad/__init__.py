@@ -2,7 +2,7 @@
 
 from tetrad.checkpoints import load_experts
 from tetrad.experts import Experts
-from tetrad.ops import align, grouped_contiguous, grouped_masked, indexed
+from tetrad.ops import align, grouped_contiguous, grouped_masked, indexed, linear
 from tetrad.packing import PackedWeight, pack
 from tetrad.weights import QuantizedWeight, quantize
 
@@ -16,6 +16,7 @@ __all__ = [
     "grouped_contiguous",
     "grouped_masked",
     "indexed",
+    "linear",
     "load_experts",
     "pack",
     "quantize",

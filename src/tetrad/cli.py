@@ -8,11 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import tetrad
-from tetrad import activations, dispatch, routing
+from tetrad import activations, dispatch, formats, routing
 from tetrad.backends.cuda import cache, compiler, programs
 from tetrad.bench import command
 from tetrad.bench.runner import WrongResultError
 from tetrad.target import Target
+
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -29,6 +31,14 @@ def main(argv: list[str] | None = None) -> int:
     build = commands.add_parser("compile", help="fill the kernel cache; needs no GPU")
     build.add_argument("--arch", default="sm_90", help="the GPU architecture (default: sm_90, Hopper)")
     build.add_argument("--activation", choices=activations.FORMULAS, help="leave out the layers of other activations")
+    build.add_argument(
+        "--format",
+        action="append",
+        choices=formats.SCHEMES,
+        metavar="NAME",
+        help="as a layer prints it: int4_g32 (the default), mxfp4, nvfp4, int4_g128_zeros_fp16, ...; may be repeated",
+    )
+    build.add_argument("--dtype", choices=_DTYPES, default="bfloat16", help="of the activations (default: bfloat16)")
     build.set_defaults(run=_compile)
 
     args = parser.parse_args(argv)
@@ -47,7 +57,7 @@ def _info(_: argparse.Namespace) -> None:
     except compiler.CompileError:
         print("NVRTC: not found; the wgmma backend and `tetrad compile` need it")
     print(f"Kernel cache: {cache.folder() or 'none'} (TETRAD_CACHE_DIR overrides it)")
-    print("Runs: symmetric INT4 weights with a BF16 scale per 32, and BF16 activations")
+    print("Runs: INT4, MXFP4 and NVFP4 weights, with BF16 or FP16 activations")
     print(f"Limits: {routing.MAX_EXPERTS} experts, top-k {routing.MAX_TOP_K}, {routing.MAX_ROUTES} routed rows a call")
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     if not gpus:
@@ -71,7 +81,8 @@ def _compile(args: argparse.Namespace) -> None:
         cached = compiler.build(program, programs.ARCH).cached
         return f"{program.name}: {'cached' if cached else f'compiled in {time.perf_counter() - start:.1f} s'}"
 
-    wanted = programs.everything(args.activation)
+    schemes = [formats.SCHEMES[name] for name in dict.fromkeys(args.format or [formats.Scheme().name])]
+    wanted = programs.everything(schemes, _DTYPES[args.dtype], args.activation)
     with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
         for line in pool.map(build, wanted):
             print(line, flush=True)

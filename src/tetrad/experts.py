@@ -1,5 +1,6 @@
 """The whole expert layer."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from tetrad import activations, checks, operators, ops, packing, repeats
 from tetrad.backends import Layer
+from tetrad.formats import ACTIVATION_DTYPES, Scheme
 from tetrad.packing import Matrix, PackedWeight
 from tetrad.routing import MAX_TOP_K
 from tetrad.weights import FLOATS, QuantizedWeight
@@ -20,20 +22,24 @@ class Experts(torch.nn.Module):
 
     Args:
         gate, up: [E, I, H]. `gate` is None for an ungated layer, which computes down(activation(up(x))).
-        down: [E, H, I].
+        down: [E, H, I]. All three have one format and one type of scales.
         activation: "silu", "gelu", "gelu_tanh", "relu2", "gpt_oss_swiglu" or "situ".
-        input_format: must be None: activations stay in BF16.
+        input_format: must be None: activations are not quantized.
         batch_invariant: a token's bits are the same in any batch, at any position. Small batches get slower.
         limit: first cap the gate at `limit`, and clip up to [-limit, limit].
         alpha, beta: the constants of "gpt_oss_swiglu" (1.702 and 1) or "situ" (4 and 25).
         gate_bias, up_bias, down_bias: [E, I], [E, I] and [E, H].
         expert_map: the default for `forward`.
         device: where to pack; by default, where the weights are.
+        dtype: the one type of activations to accept. By default, both torch.bfloat16 and torch.float16.
+        input_columns: integers [E, K], for gate and up of shape [E, I, K] whose columns were reordered: column c of
+            expert e meets x[:, input_columns[e, c]]. Each call then gathers x once per route, which is slower.
     """
 
     gate_up: Tensor
     down: Tensor
     expert_map: Tensor | None
+    input_columns: Tensor | None
 
     def __init__(
         self,
@@ -52,29 +58,43 @@ class Experts(torch.nn.Module):
         down_bias: Tensor | None = None,
         expert_map: Tensor | None = None,
         device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        input_columns: Tensor | None = None,
     ) -> None:
         super().__init__()
         if input_format is not None:
-            raise ValueError(f"input_format {input_format!r} is not supported: activations stay in BF16")
+            raise ValueError(f"input_format {input_format!r} is not supported: activations are not quantized")
+        check_dtype(dtype)
         function = activations.resolve(activation, gate is not None, limit, alpha, beta)
-        gemms = _matrices(gate, up, down, gate_bias, up_bias, down_bias)
-        self.num_experts, self.intermediate_size, self.hidden_size = up.shape
+        gemms = _matrices(gate, up, down, gate_bias, up_bias, down_bias, input_columns is not None)
+        self.num_experts, self.hidden_size, self.intermediate_size = down.shape
         if expert_map is not None:
             checks.tensor("expert_map", expert_map, ops.INT32, ("global experts",))
 
         device = up.device if device is None else torch.device(device)
-        packed = [packing.allocate(matrices, device) for matrices in gemms]
-        _write(gemms, packed)
+        if input_columns is not None:
+            _check_columns(input_columns, up, self.hidden_size)
+            input_columns = input_columns.to(device, torch.int64, copy=True)
+        scheme = packing.choose_scheme([*gemms[0], *gemms[1]])
+        packed = [packing.allocate(matrices, scheme, device) for matrices in gemms]
+        self._dtypes = ACTIVATION_DTYPES if dtype is None else (dtype,)
+        self._write(gemms, packed, scheme)
+        biases, gathered = (packed[0].has_bias, packed[1].has_bias), 0 if input_columns is None else up.shape[2]
         sizes = self.num_experts, self.hidden_size, self.intermediate_size
-        self._layer = Layer(*sizes, packed[0].has_bias, packed[1].has_bias, bool(batch_invariant), function)
+        self._layer = Layer(*sizes, *biases, bool(batch_invariant), function, scheme, gathered)
         self.register_buffer("gate_up", packed[0].data, persistent=False)
         self.register_buffer("down", packed[1].data, persistent=False)
         expert_map = None if expert_map is None else expert_map.to(device, copy=True)
         self.register_buffer("expert_map", expert_map, persistent=False)
+        self.register_buffer("input_columns", input_columns, persistent=False)
 
     @property
     def device(self) -> torch.device:
         return self.gate_up.device
+
+    @property
+    def format(self) -> str:
+        return self._layer.scheme.format
 
     def forward(
         self,
@@ -100,14 +120,17 @@ class Experts(torch.nn.Module):
         """In the masked form, `ids` holds the counts."""
         buffers: dict[str, Any] = self._buffers  # attribute access goes through Module.__getattr__, which is slow
         gate_up, down, layer = buffers["gate_up"], buffers["down"], self._layer
-        key = repeats.signature((layer, masked, gate_up.device), x, ids, weights, expert_map, out)
+        key = repeats.signature(
+            (layer, masked, gate_up.device, self._dtypes, self._fp16_fault), x, ids, weights, expert_map, out
+        )
         if key is not None and (repeat := repeats.known.get(key)):
             out = torch.empty_like(x, memory_format=torch.contiguous_format) if out is None else out
             repeat(x, gate_up, down, ids, weights, expert_map, out)
             return out
 
         leading = (layer.experts, "capacity") if masked else ("tokens",)
-        checks.tensor("x", x, ops.BF16, (*leading, layer.hidden), gate_up.device)
+        checks.tensor("x", x, self._dtypes, (*leading, layer.hidden), gate_up.device)
+        ops.check_fp16(x.dtype, self._fp16_fault)
         if masked:
             ops.check_counts(x, ids)
         else:
@@ -118,9 +141,9 @@ class Experts(torch.nn.Module):
         tensors = x, gate_up, down, ids, weights, expert_map, out
         if key is None:
             settings = layer.intermediate, layer.gate_up_bias, layer.down_bias, layer.invariant, *layer.activation
-            operators.experts(*tensors, *settings)
+            operators.experts(*tensors, *settings, layer.scheme.name, buffers["input_columns"])
         else:
-            repeats.remember(key, operators.run_layer(layer, *tensors))
+            repeats.remember(key, operators.run_layer(layer, *tensors, buffers["input_columns"]))
         return out
 
     def reload(
@@ -134,20 +157,51 @@ class Experts(torch.nn.Module):
         down_bias: Tensor | None = None,
     ) -> None:
         """Replace the weights in place, so that captured CUDA graphs use the new ones. On an error nothing changes."""
-        gemms = _matrices(gate, up, down, gate_bias, up_bias, down_bias)
-        shape = (self.num_experts, self.intermediate_size, self.hidden_size)
-        if up.shape != shape:
-            raise ValueError(f"up must have this layer's shape {list(shape)}, got {list(up.shape)}")
+        gemms = _matrices(gate, up, down, gate_bias, up_bias, down_bias, self.input_columns is not None)
+        (experts, hidden, intermediate), scheme = self._layer[:3], self._layer.scheme
+        for name, w, shape in (
+            ("up", up, (experts, intermediate, self._layer.gathered or hidden)),
+            ("down", down, (experts, hidden, intermediate)),
+        ):
+            if w.shape != shape:
+                raise ValueError(f"{name} must have this layer's shape {list(shape)}, got {list(w.shape)}")
+        if (given := packing.choose_scheme([*gemms[0], *gemms[1]])) != scheme:
+            raise ValueError(f"gate, up and down are {given.name}, but this layer holds {scheme.name}")
         if (gate is not None) != self._layer.activation.gated:
             raise ValueError("gate must be None exactly if the layer was built without one")
         first, second = self._layer.gemms()
         if [any(matrix.bias is not None for matrix in matrices) for matrices in gemms] != [first[2], second[2]]:
             raise ValueError("gate_bias, up_bias and down_bias must be given for the same projections as at first")
-        _write(gemms, [PackedWeight(self.gate_up, *first), PackedWeight(self.down, *second)])
+        packed = [PackedWeight(self.gate_up, *first, scheme=scheme), PackedWeight(self.down, *second, scheme=scheme)]
+        self._write(gemms, packed, scheme)
+
+    def _write(self, gemms: list[list[Matrix]], packed: list[PackedWeight], scheme: Scheme) -> None:
+        fp16_fault = packing.check_values([*gemms[0], *gemms[1]], scheme)  # whatever can fail, before the first write
+        ops.check_fp16(self._dtypes[0], fp16_fault)
+        self._fp16_fault = fp16_fault
+        for matrices, target in zip(gemms, packed, strict=True):
+            packing.write(matrices, target)
 
     def extra_repr(self) -> str:
         sizes = f"experts={self.num_experts}, hidden={self.hidden_size}, intermediate={self.intermediate_size}"
-        return f"{sizes}, format=int4, activation={self._layer.activation.name}"
+        return f"{sizes}, format={self._layer.scheme.name}, activation={self._layer.activation.name}"
+
+
+def check_dtype(dtype: torch.dtype | None) -> None:
+    if dtype is not None and dtype not in ACTIVATION_DTYPES:
+        raise ValueError(f"dtype {dtype} is not supported: activations are torch.bfloat16 or torch.float16")
+
+
+def _check_columns(columns: Tensor, up: QuantizedWeight, hidden: int) -> None:
+    checks.tensor("input_columns", columns, (torch.int32, torch.int64), (up.shape[0], up.shape[2]))
+    if columns.min() < 0 or columns.max() >= hidden:
+        raise ValueError(f"input_columns must be between 0 and {hidden - 1}")
+    warnings.warn(
+        "This layer's gate or up has shuffled groups (g_idx, actorder), so each call first gathers x once per route. "
+        "The result is the same, but it is slower and needs more memory than with groups in order.",
+        RuntimeWarning,
+        stacklevel=3,
+    )
 
 
 def _matrices(
@@ -157,6 +211,7 @@ def _matrices(
     gate_bias: Tensor | None,
     up_bias: Tensor | None,
     down_bias: Tensor | None,
+    gathered: bool,
 ) -> list[list[Matrix]]:
     """The checked matrices of the first GEMM and of the second."""
     checks.instance("up", up, QuantizedWeight)
@@ -164,7 +219,9 @@ def _matrices(
         raise ValueError(f"up must have shape [experts, intermediate, hidden], got {list(up.shape)}")
     if gate is None and gate_bias is not None:
         raise ValueError("gate_bias is given, but gate is None")
-    experts, intermediate, hidden = up.shape
+    checks.instance("down", down, QuantizedWeight)
+    experts, intermediate, columns = up.shape
+    hidden = down.shape[-2] if gathered else columns
 
     def checked(name: str, weight: QuantizedWeight, bias: Tensor | None, n: int, k: int) -> Matrix:
         checks.instance(name, weight, QuantizedWeight)
@@ -176,12 +233,6 @@ def _matrices(
             checks.tensor(f"{name}_bias", bias, FLOATS, (experts, n))
         return Matrix(name, weight, bias)
 
-    first = [] if gate is None else [checked("gate", gate, gate_bias, intermediate, hidden)]
-    first.append(checked("up", up, up_bias, intermediate, hidden))
+    first = [] if gate is None else [checked("gate", gate, gate_bias, intermediate, columns)]
+    first.append(checked("up", up, up_bias, intermediate, columns))
     return [first, [checked("down", down, down_bias, hidden, intermediate)]]
-
-
-def _write(gemms: list[list[Matrix]], packed: list[PackedWeight]) -> None:
-    factors = [packing.choose_factors(matrices) for matrices in gemms]  # whatever can fail, before the first write
-    for arguments in zip(gemms, factors, packed, strict=True):
-        packing.write(*arguments)

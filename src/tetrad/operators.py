@@ -14,10 +14,12 @@ from torch import Tensor
 from tetrad import dispatch
 from tetrad.activations import Activation
 from tetrad.backends import Gemm, Layer
+from tetrad.formats import SCHEMES
 from tetrad.repeats import Repeat
 from tetrad.routing import MAX_INPUT_BYTES, TopK
 
 _MAX_STRIDE = 1 << 30
+_GATHER_VALUES = 1 << 24  # at a time, which bounds the indices
 
 
 def run_align(
@@ -51,11 +53,12 @@ def run_layer(
     topk_weights: Tensor | None,  # None: the masked form
     expert_map: Tensor | None,
     out: Tensor,
+    input_columns: Tensor | None = None,
 ) -> Repeat | None:
     if not out.numel():
         return None
-    rows, out_rows = _operands(x, out)
     top_k = None if topk_weights is None else TopK(ids_or_counts, expert_map)
+    rows, out_rows = _operands(x if input_columns is None else _gathered(x, input_columns, top_k), out)
     _check_span("the intermediate that x makes", (top_k.ids.numel() if top_k else len(rows)) * layer.intermediate * 2)
     call = dispatch.backend(x.device).layer(layer, rows, top_k, out_rows)
     # The weighted sum starts only when x has been read for the last time, so it may replace x.
@@ -63,6 +66,20 @@ def run_layer(
     weights = None if topk_weights is None else topk_weights.float().contiguous()
     used = rows, gate_up, down, ids_or_counts.contiguous(), weights, _contiguous(expert_map), out_rows
     return _run(call, (x, gate_up, down, ids_or_counts, topk_weights, expert_map, out), used)
+
+
+def _gathered(x: Tensor, columns: Tensor, top_k: TopK | None) -> Tensor:
+    """A row for each route, in the order of columns that its expert wants."""
+    x = x.detach()
+    if top_k is None:
+        return x.gather(2, columns[:, None].expand(-1, x.shape[1], -1))
+    ids, expert_map = top_k  # a skipped route's row is never read, so any expert will do for it
+    experts = (ids if expert_map is None else expert_map[ids.clamp(0, len(expert_map) - 1)]).clamp(0, len(columns) - 1)
+    rows = x.new_empty(*ids.shape, columns.shape[1])
+    tokens = max(_GATHER_VALUES // rows[0].numel(), 1)
+    for source, chosen, target in zip(x.split(tokens), experts.split(tokens), rows.split(tokens), strict=True):
+        torch.gather(source[:, None].expand(-1, ids.shape[1], -1), 2, columns[chosen], out=target)
+    return rows
 
 
 def _run(call: Repeat, given: Sequence[Any], used: Sequence[Any]) -> Repeat | None:
@@ -77,15 +94,19 @@ def _contiguous(tensor: Tensor | None) -> Tensor | None:
 
 def _operands(x: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
     """`x` and `out` as matrices that kernels can address. An awkward `x` is copied; an awkward `out` is refused."""
-    if not _has_aligned_rows(x := x.flatten(0, -2)):
+    if not _has_aligned_rows(x := _matrix(x)):
         x = x.clone(memory_format=torch.contiguous_format)
     _check_span("x", _span(x))
-    if (out.ndim == 3 and not out.is_contiguous()) or not _has_aligned_rows(out := out.flatten(0, -2)):
+    if (out.ndim > 2 and not out.is_contiguous()) or not _has_aligned_rows(out := _matrix(out)):
         raise ValueError(
             "out must be contiguous, or a matrix of contiguous rows, with each row aligned to 16 bytes; "
             f"got strides {list(out.stride())} at storage offset {out.storage_offset()}"
         )
     return x, out
+
+
+def _matrix(rows: Tensor) -> Tensor:
+    return rows[None] if rows.ndim == 1 else rows.flatten(0, -2)
 
 
 def _has_aligned_rows(matrix: Tensor) -> bool:
@@ -135,9 +156,18 @@ align = _operator("align", "sorted_ids", "expert_ids", "padded")(run_align)
 
 @_operator("gemm", "out")
 def gemm(
-    x: Tensor, data: Tensor, routing: list[Tensor], out: Tensor, form: str, top_k: int, block_m: int, invariant: bool
+    x: Tensor,
+    data: Tensor,
+    routing: list[Tensor],
+    out: Tensor,
+    form: str,
+    top_k: int,
+    block_m: int,
+    invariant: bool,
+    scheme: str = "int4_g32",
 ) -> None:
-    run_gemm(Gemm(form, top_k, block_m, invariant, data.shape[0], out.shape[-1], x.shape[-1]), x, data, routing, out)
+    sizes = data.shape[0], out.shape[-1], x.shape[-1]
+    run_gemm(Gemm(form, top_k, block_m, invariant, *sizes, SCHEMES[scheme]), x, data, routing, out)
 
 
 @_operator("experts", "out")
@@ -158,7 +188,10 @@ def experts(
     limit: float,
     alpha: float,
     beta: float,
+    scheme: str = "int4_g32",
+    input_columns: Tensor | None = None,
 ) -> None:
     function = Activation(activation, gated, limit, alpha, beta)
-    layer = Layer(down.shape[0], x.shape[-1], intermediate, gate_up_bias, down_bias, invariant, function)
-    run_layer(layer, x, gate_up, down, ids_or_counts, topk_weights, expert_map, out)
+    sizes, gathered = (down.shape[0], x.shape[-1], intermediate), 0 if input_columns is None else input_columns.shape[1]
+    layer = Layer(*sizes, gate_up_bias, down_bias, invariant, function, SCHEMES[scheme], gathered)
+    run_layer(layer, x, gate_up, down, ids_or_counts, topk_weights, expert_map, out, input_columns)

@@ -1,7 +1,8 @@
 """The single GEMMs and the routing sort. None waits for the GPU, and all can be captured in a CUDA graph.
 
-Each GEMM computes x @ W[expert].T from BF16 rows into BF16 rows, and leaves rows without an expert unwritten.
-Equal arguments always give equal bits. With `batch_invariant=True` a row's bits do not depend on the other rows either.
+Each GEMM computes x @ W[expert].T from BF16 or FP16 rows into the same type, and leaves rows without an expert
+unwritten. Equal arguments always give equal bits. With `batch_invariant=True` a row's bits do not depend on the other
+rows either.
 """
 
 import torch
@@ -9,10 +10,10 @@ from torch import Tensor
 
 from tetrad import checks, operators, repeats
 from tetrad.backends import Gemm
+from tetrad.formats import ACTIVATION_DTYPES
 from tetrad.packing import PackedWeight
-from tetrad.routing import CONTIGUOUS, INDEXED, MASKED, MAX_BLOCK_M, MAX_EXPERTS, MAX_ROUTES, aligned_slots
+from tetrad.routing import CONTIGUOUS, DENSE, INDEXED, MASKED, MAX_BLOCK_M, MAX_EXPERTS, MAX_ROUTES, aligned_slots
 
-BF16 = (torch.bfloat16,)
 INT32 = (torch.int32,)
 
 
@@ -87,6 +88,13 @@ def grouped_masked(
     return _gemm(MASKED, x, p, [counts], out, batch_invariant)
 
 
+def linear(
+    x: Tensor, p: PackedWeight, bias: Tensor | None = None, *, out: Tensor | None = None, batch_invariant: bool = False
+) -> Tensor:
+    """x [..., K] -> x @ W.T + bias [..., N], for a packed matrix [N, K]. `bias` [N] is FP32 or has x's type."""
+    return _gemm(DENSE, x, p, [] if bias is None else [bias], out, batch_invariant)
+
+
 def _gemm(
     form: str,
     x: Tensor,
@@ -98,24 +106,28 @@ def _gemm(
     block_m: int = 1,
 ) -> Tensor:
     checks.instance("p", p, PackedWeight)
-    gemm = Gemm(form, top_k, block_m, bool(invariant), p.num_experts, p.n, p.k)
-    key = repeats.signature(gemm, x, p.data, *routing, out)
+    gemm = Gemm(form, top_k, block_m, bool(invariant), p.num_experts, p.n, p.k, p.scheme)
+    key = repeats.signature((gemm, p.fp16_fault), x, p.data, *routing, out)
     repeat = None if key is None else repeats.known.get(key)
     if repeat is None:
         _check_gemm(gemm, x, p, routing)
     if repeat is None or out is None:
-        out = output(out, x, (x.shape[0] * top_k, *x.shape[1:-1], p.n))
+        out = output(out, x, (x.shape[0] * top_k, p.n) if form == INDEXED else (*x.shape[:-1], p.n))
     if repeat is not None:
         repeat(x, p.data, *routing, out)
     elif key is None:
-        operators.gemm(x, p.data, routing, out, form, top_k, block_m, gemm.invariant)
+        operators.gemm(x, p.data, routing, out, form, top_k, block_m, gemm.invariant, p.scheme.name)
     else:
         repeats.remember(key, operators.run_gemm(gemm, x, p.data, routing, out))
     return out
 
 
 def _check_gemm(gemm: Gemm, x: Tensor, p: PackedWeight, routing: list[Tensor]) -> None:
-    checks.tensor("x", x, BF16, (gemm.experts, "capacity", p.k) if gemm.form == MASKED else ("M", p.k), p.device)
+    checks.tensor("x", x, ACTIVATION_DTYPES, None, p.device)
+    check_fp16(x.dtype, p.fp16_fault)
+    if gemm.form == DENSE:
+        return _check_linear(x, p, *routing)
+    checks.tensor("x", x, ACTIVATION_DTYPES, (gemm.experts, "capacity", p.k) if gemm.form == MASKED else ("M", p.k))
     check_routes("x", x.shape[0] * gemm.top_k)
     if gemm.form == MASKED:
         check_counts(x, *routing)
@@ -123,6 +135,16 @@ def _check_gemm(gemm: Gemm, x: Tensor, p: PackedWeight, routing: list[Tensor]) -
         checks.tensor("m_indices", routing[0], INT32, (x.shape[0],), x.device)
     else:
         _check_indexed(x.device, gemm.block_m, *routing)
+
+
+def _check_linear(x: Tensor, p: PackedWeight, bias: Tensor | None = None) -> None:
+    if p.num_experts != 1:
+        raise ValueError(f"p must be one matrix, but it holds {p.num_experts} experts")
+    if x.ndim == 0 or x.shape[-1] != p.k:
+        raise ValueError(f"x must have shape [..., {p.k}], got {list(x.shape)}")
+    check_routes("x", x.numel() // p.k)
+    if bias is not None:
+        checks.tensor("bias", bias, (x.dtype, torch.float32), (p.n,), x.device)
 
 
 def _check_indexed(device: torch.device, block_m: int, sorted_ids: Tensor, expert_ids: Tensor, padded: Tensor) -> None:
@@ -135,6 +157,11 @@ def _check_indexed(device: torch.device, block_m: int, sorted_ids: Tensor, exper
     if blocks < slots // block_m:
         raise ValueError(f"expert_ids has {blocks} entries, too few for {slots} sorted_ids at block_m={block_m}")
     check_routes("sorted_ids", slots, MAX_ROUTES + MAX_EXPERTS * MAX_BLOCK_M)
+
+
+def check_fp16(dtype: torch.dtype | None, fault: str | None) -> None:
+    if fault is not None and dtype == torch.float16:
+        raise ValueError(fault)
 
 
 def check_top_k(topk_ids: Tensor, expert_map: Tensor | None, x: Tensor | None = None) -> None:
@@ -159,5 +186,5 @@ def check_routes(name: str, routes: int, limit: int = MAX_ROUTES) -> None:
 def output(out: Tensor | None, x: Tensor, shape: tuple[int, ...]) -> Tensor:
     if out is None:
         return x.new_empty(shape)
-    checks.tensor("out", out, BF16, shape, x.device)
+    checks.tensor("out", out, (x.dtype,), shape, x.device)
     return out

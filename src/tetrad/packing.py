@@ -1,22 +1,16 @@
-"""Weights in the kernels' own order. That order is private and may change in any release: do not store it.
+"""Weights in the kernels' own order. That order is private and may change in any release: do not store it."""
 
-The kernel reads a code as a BF16 subnormal, code * 2^-133, or 16 times that in an odd row. So scales are stored
-multiplied by 2^133 or 2^129, and divided by a power-of-two factor that keeps them finite. Each expert's matrix has
-its own factor, and the kernel multiplies its FP32 sums by it.
-"""
-
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from tetrad import checks, formats, layouts
+from tetrad import checks, formats, layouts, scaling, weights
+from tetrad.formats import Scheme
 from tetrad.routing import MAX_EXPERTS
 from tetrad.weights import QuantizedWeight, slices, stacked
-
-_ROW_EXPONENTS = (133, 129)  # even, odd
-_LARGEST_SCALE = 2.0**122  # from here on the factor overflows FP32
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,9 +22,15 @@ class PackedWeight:
     k: int
     has_bias: bool = False
     dense: bool = False  # the source had no expert axis
+    scheme: Scheme = field(default_factory=Scheme)
+    fp16_fault: str | None = None  # why FP16 activations are refused
 
     def __repr__(self) -> str:
-        return f"PackedWeight(int4, shape={list(self.shape)}, device={self.device})"
+        return f"PackedWeight({self.format}, shape={list(self.shape)}, device={self.device})"
+
+    @property
+    def format(self) -> str:
+        return self.scheme.format
 
     @property
     def num_experts(self) -> int:
@@ -52,15 +52,17 @@ class PackedWeight:
         return replace(self, data=self.data.to(torch.device(device)))
 
     def unpack(self) -> QuantizedWeight:
-        """The packed values, exactly."""
-        pieces, factors, _ = layouts.sections(self.data, self.n, self.k)
+        """The packed values, exactly. An NVFP4 scale's sign, or its being zero, comes back in the codes."""
+        groups = (*self.shape[:-1], self.k // (self.scheme.group or self.k))
         codes = self.data.new_empty((*self.shape[:-1], self.k // 2))
-        scales = self.data.new_empty((*self.shape[:-1], self.k // formats.GROUP_SIZE), dtype=torch.bfloat16)
-        for experts, rows in slices(self.num_experts, self.n, self.k):
-            count = min(rows.stop, self.n) - rows.start
-            stacked(codes)[experts, rows], stored = layouts.from_pieces(pieces[experts, _panels(rows)], count, self.k)
-            stacked(scales)[experts, rows] = stored.double() / _multipliers(factors[experts, 0], count)
-        return QuantizedWeight(codes, scales, "int4")
+        scales = self.data.new_empty(groups, dtype=self.scheme.scale_dtype)
+        zeros = self.data.new_empty(groups) if self.scheme.zeros else None
+        for part in slices(self.num_experts, self.n, self.k):
+            for whole, values in zip((codes, scales, zeros), read(self, *part), strict=True):
+                if whole is not None and values is not None:
+                    stacked(whole)[part] = values
+        global_scale = sections(self).global_scales[:, 0, 0].clone() if self.format == formats.NVFP4 else None
+        return QuantizedWeight(codes, scales, self.format, zeros, global_scale)
 
 
 @dataclass(frozen=True)
@@ -75,89 +77,125 @@ class Matrix:
 def pack(w: QuantizedWeight, *, out: PackedWeight | None = None) -> PackedWeight:
     """Reorder a weight for the kernels, on its own device. The result keeps no reference to `w`.
 
-    With `out`, overwrite an earlier result of the same shape instead; CUDA graphs that use it then see the new values.
+    With `out`, overwrite an earlier result of the same shape and kind; CUDA graphs that use it then see the new values.
     """
     checks.instance("w", w, QuantizedWeight)
     matrices = [Matrix("w", w)]
+    scheme = choose_scheme(matrices)
     if out is not None:
         checks.instance("out", out, PackedWeight)
         if out.shape != w.shape:
             raise ValueError(f"out has shape {list(out.shape)}, but w has {list(w.shape)}")
-    factors = choose_factors(matrices)
-    out = out or allocate(matrices, w.device)
-    write(matrices, factors, out)
+        if out.scheme != scheme:
+            raise ValueError(f"out holds {out.scheme.name}, but w is {scheme.name}")
+    fp16_fault = check_values(matrices, scheme)
+    out = out or allocate(matrices, scheme, w.device)
+    write(matrices, out)
+    object.__setattr__(out, "fp16_fault", fp16_fault)
     return out
 
 
-def allocate(matrices: Sequence[Matrix], device: torch.device) -> PackedWeight:
+def choose_scheme(matrices: Sequence[Matrix]) -> Scheme:
+    """The one scheme that holds all of these exactly: scales are repeated, and zero points of 8 added, as needed."""
+    first = matrices[0].weight
+    for matrix in matrices:
+        if (w := matrix.weight).scales.dtype != first.scales.dtype:
+            raise ValueError(
+                f"{matrix.name} is {w.format} with {w.scales.dtype} scales, but {matrices[0].name} is {first.format} "
+                f"with {first.scales.dtype} scales; a layer has one format"
+            )
+    sizes, allowed = {matrix.weight.group_size for matrix in matrices}, formats.GROUP_SIZES[first.format]
+    group = math.gcd(max(allowed), *sizes)
+    if first.format == formats.INT4 and all(matrix.weight.scales.shape[-1] == 1 for matrix in matrices):
+        group = group if sizes == {group} and group in allowed else formats.WHOLE_ROW
+    elif group not in allowed:
+        found = ", ".join(f"{matrix.name} {matrix.weight.group_size}" for matrix in matrices)
+        raise ValueError(f"the group sizes ({found}) must all be multiples of {min(allowed)}, or all whole rows")
+    zeros = any(matrix.weight.zeros is not None for matrix in matrices)
+    return Scheme(first.format, group, zeros, first.scales.dtype == torch.float16)
+
+
+def allocate(matrices: Sequence[Matrix], scheme: Scheme, device: torch.device) -> PackedWeight:
     """Room for one matrix, or for two of one shape whose rows will alternate."""
     first = matrices[0]
-    experts, n, k = len(stacked(first.weight.codes)), first.weight.shape[-2] * len(matrices), first.weight.shape[-1]
+    experts, n, k = _size(matrices)
     if experts > MAX_EXPERTS:
         raise ValueError(f"{first.name} has {experts} experts; the limit is {MAX_EXPERTS} on one device")
     has_bias = any(matrix.bias is not None for matrix in matrices)
-    data = torch.zeros(experts, layouts.expert_bytes(n, k, has_bias), dtype=torch.uint8, device=device)
-    return PackedWeight(data, n, k, has_bias, dense=len(first.weight.shape) == 2)
+    size = sum(layouts.expert_parts(scheme, n, k, has_bias))
+    data = torch.zeros(experts, size, dtype=torch.uint8, device=device)
+    return PackedWeight(data, n, k, has_bias, len(first.weight.shape) == 2, scheme)
 
 
 @torch.no_grad()
-def choose_factors(matrices: Sequence[Matrix]) -> Tensor:
-    """The factors [E, row parity]. Raises for scales that would not decode exactly, so that `write` cannot fail."""
-    return torch.stack([_factors(matrix) for matrix in matrices], dim=1).expand(-1, 2)
-
-
-def _factors(matrix: Matrix) -> Tensor:
-    codes, scales = stacked(matrix.weight.codes), stacked(matrix.weight.scales).detach()
-
-    def refuse(bad: Tensor, first: int, problem: str) -> None:
-        if bad.any():
-            raise ValueError(f"{matrix.name}.scales of expert {first + bad.tolist().index(True)} {problem}")
-
-    largest = torch.maximum(scales.amax((1, 2)), -scales.amin((1, 2))).double()
-    refuse(~largest.isfinite(), 0, "hold a NaN or an infinity")
-    refuse(largest >= _LARGEST_SCALE, 0, "reach 2^122, which is too large to decode")
-    # The largest stored scale lands just under BF16's limit, which leaves the most room below it.
-    exponents = (torch.frexp(largest).exponent + _ROW_EXPONENTS[0] - 128).clamp(min=-126)
-    factors = (exponents + 127 << 23).view(torch.float32)
-    for experts, rows in _slices(matrix.weight, 1):
-        # Decoded weights are (code - 8) * scale / factor in BF16, whose smallest step is 2^-133.
-        steps = scales[experts, rows].double() * (2.0**133 / factors[experts, None, None].double())
-        if (inexact := steps != steps.round()).any():
-            inexact &= ~formats.all_zero_groups(codes[experts, rows])
-            problem = "span too wide a range to decode exactly: one is more than 2^120 times another"
-            refuse(inexact.flatten(1).any(1), experts.start, problem)
-    return factors
+def check_values(matrices: Sequence[Matrix], scheme: Scheme) -> str | None:
+    """Raises for values that would not decode exactly, so that `write` cannot fail. Returns an `fp16_fault`."""
+    fp16_fault = None
+    for matrix in matrices:
+        w = matrix.weight
+        if w.global_scale is not None and (bad := ~(w.global_scale.abs() < scaling.LARGEST_GLOBAL_SCALE)).any():
+            problem = "is a NaN or an infinity, or reaches 2^121"
+            raise ValueError(f"{matrix.name}.global_scale of expert {_first(bad.reshape(-1, 1))} {problem}")
+        for part in slices(*_size([matrix])):
+            codes, scales, zeros = weights.tensors(w, part)
+            for bad, problem, dtype in scaling.faults(scheme, codes, scales, zeros):
+                if bad.any():
+                    message = f"{matrix.name}.{problem.format(part[0].start + _first(bad))}"
+                    if dtype is None:
+                        raise ValueError(message)
+                    fp16_fault = fp16_fault or f"{message}; use torch.bfloat16 activations"
+    return fp16_fault
 
 
 @torch.no_grad()
-def write(matrices: Sequence[Matrix], factors: Tensor, out: PackedWeight) -> None:
-    pieces, out_factors, bias = layouts.sections(out.data, out.n, out.k)
-    out_factors.copy_(factors[:, None])
-    bias.zero_()
+def write(matrices: Sequence[Matrix], out: PackedWeight) -> None:
+    scheme, count, target = out.scheme, len(matrices), sections(out)
+    target.bias.zero_()
     for parity, matrix in enumerate(matrices):
         if matrix.bias is not None:
-            bias[:, parity :: len(matrices)] = matrix.bias
+            target.bias[:, parity::count] = matrix.bias
+        if matrix.weight.global_scale is not None:
+            target.global_scales[..., parity::count] = matrix.weight.global_scale.reshape(-1, 1, 1)
 
-    def alternate(tensors: list[Tensor], experts: slice, rows: slice) -> Tensor:
-        own_rows = slice(rows.start // len(tensors), rows.stop // len(tensors))
-        return torch.stack([stacked(tensor)[experts, own_rows].to(out.device) for tensor in tensors], 2).flatten(1, 2)
+    def stored(w: QuantizedWeight, experts: slice, rows: slice) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        codes, scales, zeros = weights.tensors(w, (experts, slice(rows.start // count, rows.stop // count)))
+        codes, scales = codes.to(out.device), scales.to(out.device)
+        zeros = codes.new_full(scales.shape, formats.ZERO_CODE) if zeros is None else zeros.to(out.device)
+        if scheme.group and (repeats := w.group_size // scheme.group) > 1:
+            scales, zeros = scales.repeat_interleave(repeats, 2), zeros.repeat_interleave(repeats, 2)
+        return *scaling.to_stored(scheme, codes, scales), zeros
 
-    for experts, rows in _slices(matrices[0].weight, len(matrices)):
-        codes = alternate([matrix.weight.codes for matrix in matrices], experts, rows)
-        scales = alternate([matrix.weight.scales for matrix in matrices], experts, rows)
-        stored = scales.double() * _multipliers(out_factors[experts, 0], scales.shape[1])
-        pieces[experts, _panels(rows)] = layouts.to_pieces(codes, stored.bfloat16())
+    for experts, rows in slices(*_size(matrices)):
+        each = zip(*(stored(matrix.weight, experts, rows) for matrix in matrices), strict=True)
+        codes, scales, factors, zeros = (torch.stack(tensors, 2).flatten(1, 2) for tensors in each)
+        target.factors[experts, rows] = factors
+        target.pieces[experts, _panels(rows)] = layouts.to_pieces(
+            scheme, codes, scales, zeros if scheme.zeros else None
+        )
 
 
-def _slices(weight: QuantizedWeight, interleaved: int) -> Iterator[tuple[slice, slice]]:
-    return slices(len(stacked(weight.codes)), weight.shape[-2] * interleaved, weight.shape[-1])
+def read(p: PackedWeight, experts: slice, rows: slice) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The codes, scales and zeros of some experts, and of rows that start and stop on a panel's edge."""
+    source = sections(p)
+    factors = source.factors[experts, rows]
+    codes, stored, zeros = layouts.from_pieces(p.scheme, source.pieces[experts, _panels(rows)], factors.shape[1], p.k)
+    return codes, scaling.from_stored(p.scheme, stored, factors), zeros
+
+
+def sections(p: PackedWeight) -> layouts.Sections:
+    return layouts.sections(p.data, p.scheme, p.n, p.k, p.has_bias)
+
+
+def _size(matrices: Sequence[Matrix]) -> tuple[int, int, int]:
+    """(E, N, K) when their rows alternate."""
+    experts, n, pairs = stacked(matrices[0].weight.codes).shape
+    return experts, n * len(matrices), pairs * 2
+
+
+def _first(bad: Tensor) -> int:
+    """The first expert that has any."""
+    return bad.flatten(1).any(1).tolist().index(True)
 
 
 def _panels(rows: slice) -> slice:
     return slice(rows.start // layouts.PANEL_ROWS, rows.stop // layouts.PANEL_ROWS)
-
-
-def _multipliers(factors: Tensor, rows: int) -> Tensor:
-    """What turns true scales into stored ones: float64 [E, rows, 1]."""
-    powers = torch.tensor([2.0**exponent for exponent in _ROW_EXPONENTS], dtype=torch.float64, device=factors.device)
-    return (powers / factors).repeat(1, (rows + 1) // 2)[:, :rows, None]

@@ -5,12 +5,14 @@ so they are done once for all the layers of a model.
 """
 
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 Repeat = Callable[..., None]  # takes the tensors of a call: x first, out last
 
+_PLAIN = Tensor, torch.nn.Parameter
 _LIMIT = 4096
 known: dict[Hashable, Repeat] = {}
 
@@ -20,7 +22,7 @@ def is_plain_eager(tensor: object) -> bool:
     return not torch.compiler.is_compiling() and type(tensor) is Tensor and not torch._C._len_torch_dispatch_stack()
 
 
-def signature(settings: Hashable, *tensors: object) -> Hashable:
+def signature(settings: Hashable, *tensors: Any) -> Hashable:
     """All that a call's checks and launches depend on, or None if it has to go through its operator."""
     if not is_plain_eager(tensors[0]):
         return None
@@ -28,7 +30,7 @@ def signature(settings: Hashable, *tensors: object) -> Hashable:
     for tensor in tensors:
         if tensor is None:
             facts.append(None)
-        elif type(tensor) is Tensor:
+        elif type(tensor) in _PLAIN:
             facts += tensor.device, tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % 16
         else:
             return None

@@ -14,6 +14,7 @@ MAX_INPUT_BYTES = 1 << 36  # of the rows that one GEMM reads
 INDEXED = "indexed"  # vLLM's sorted_ids, expert_ids, num_tokens_padded. Route r reads row r // top_k and writes row r.
 CONTIGUOUS = "contiguous"  # DeepGEMM's m_indices: the expert of each row, or -1
 MASKED = "masked"  # DeepEP's counts: expert e owns the first counts[e] of its equal share of the rows
+DENSE = "dense"  # one expert for all rows. In place of routing tensors there is the bias, if any.
 
 
 class TopK(NamedTuple):

@@ -16,13 +16,17 @@ _SLICE_VALUES = 1 << 24
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeight:
-    """A stack of 4-bit matrices [E, N, K], or one matrix [N, K]. A value is (code - 8) * scale.
+    """A stack of 4-bit matrices [E, N, K], or one matrix [N, K].
 
     Attributes:
         codes: uint8 [E, N, K / 2]; the low nibble is the even column.
-        scales: BF16 [E, N, K / 32].
-        format: "int4".
-        zeros, global_scale: must be None.
+        scales: [E, N, K / group]. The group size follows from the shapes.
+        format: one of
+            "int4": (code - zero) * scale. Scales are BF16 or FP16, per 32, 64 or 128 columns or per row.
+            "mxfp4": fp4 * 2^(byte - 127). Scales are uint8, per 32 columns.
+            "nvfp4": fp4 * scale * global_scale. Scales are float8_e4m3fn, per 16 columns.
+        zeros: for "int4", uint8 shaped like `scales`; 8 if absent.
+        global_scale: for "nvfp4", FP32 [E]; one number for one matrix.
     """
 
     codes: Tensor = field(repr=False)
@@ -32,20 +36,28 @@ class QuantizedWeight:
     global_scale: Tensor | None = None
 
     def __post_init__(self) -> None:
-        formats.check_scheme(self.format, formats.GROUP_SIZE)
+        formats.check_format(self.format)
         checks.tensor("codes", self.codes, (torch.uint8,))
         _check_matrix("codes", self.codes)
-        checks.tensor("scales", self.scales, (torch.bfloat16,), (*self.codes.shape[:-1], "K / 32"), self.codes.device)
+        dtypes = formats.SCALE_DTYPES[self.format]
+        checks.tensor("scales", self.scales, dtypes, (*self.codes.shape[:-1], "K / group"), self.device)
         k, groups = self.shape[-1], self.scales.shape[-1]
-        if groups * formats.GROUP_SIZE != k:
+        if not groups or not formats.allows_group(self.format, k / groups, k):
             raise ValueError(
                 f"scales has {groups} columns for the {k} values in a row of codes, "
-                f"but Tetrad runs a group size of {formats.GROUP_SIZE}"
+                f"but {formats.describe_groups(self.format)}"
             )
         if self.zeros is not None:
-            raise ValueError("zeros is not supported: Tetrad runs symmetric INT4, whose zero point is 8")
+            if self.format != formats.INT4:
+                raise ValueError(f"zeros must be None for format {self.format!r}")
+            checks.tensor("zeros", self.zeros, (torch.uint8,), self.scales.shape, self.device)
+        if (self.global_scale is None) == (self.format == formats.NVFP4):
+            need = "be given" if self.global_scale is None else "be None"
+            raise ValueError(f"global_scale must {need} for format {self.format!r}")
         if self.global_scale is not None:
-            raise ValueError("global_scale must be None for format 'int4'")
+            scalar = self.codes.ndim == 2 and getattr(self.global_scale, "ndim", None) == 0
+            shape = () if scalar else (len(stacked(self.codes)),)
+            checks.tensor("global_scale", self.global_scale, (torch.float32,), shape, self.device)
 
     def __repr__(self) -> str:
         return f"QuantizedWeight({self.format}, shape={list(self.shape)}, device={self.device})"
@@ -57,7 +69,7 @@ class QuantizedWeight:
 
     @property
     def group_size(self) -> int:
-        return formats.GROUP_SIZE
+        return self.shape[-1] // self.scales.shape[-1]
 
     @property
     def device(self) -> torch.device:
@@ -65,36 +77,52 @@ class QuantizedWeight:
 
     def to(self, device: torch.device | str | int) -> "QuantizedWeight":
         device = torch.device(device)
-        return QuantizedWeight(self.codes.to(device), self.scales.to(device), self.format)
+        zeros, global_scale = (None if given is None else given.to(device) for given in (self.zeros, self.global_scale))
+        return QuantizedWeight(self.codes.to(device), self.scales.to(device), self.format, zeros, global_scale)
 
     def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-        """The values, rounded once to `dtype`; exact in FP32 and FP64."""
+        """The values, computed in FP32 or float64 and rounded to `dtype`. Only a global scale is inexact in FP32."""
         if dtype not in FLOATS:
             raise TypeError(f"dtype must be one of {', '.join(map(str, FLOATS))}; got {dtype}")
         values = torch.empty(self.shape, dtype=dtype, device=self.device)
         for part in slices(*stacked(values).shape):
-            stacked(values)[part] = formats.dequantize_int4(
-                stacked(self.codes)[part], stacked(self.scales)[part], dtype
-            )
+            exact = formats.dequantize(self.format, *tensors(self, part), torch.promote_types(dtype, torch.float32))
+            if self.global_scale is not None:
+                exact *= self.global_scale.reshape(-1, 1, 1)[part[0]]
+            stacked(values)[part] = exact
         return values
 
 
 @torch.no_grad()
 def quantize(weight: Tensor, format: str, group_size: int | None = None) -> QuantizedWeight:
-    """Round a floating-point [E, N, K] or [N, K] to the nearest 4-bit values. K must be a multiple of 32."""
-    formats.check_scheme(format, formats.GROUP_SIZE if group_size is None else group_size)
+    """Round a floating-point [E, N, K] or [N, K] to the nearest 4-bit values. K must be a whole number of groups.
+
+    For "int4", `group_size` is 32 (the default), 64, 128, or K or -1 for a whole row. It has no zero points.
+    """
+    formats.check_format(format)
     checks.tensor("weight", weight, FLOATS)
     _check_matrix("weight", weight)
     *leading, k = weight.shape
-    if k % formats.GROUP_SIZE:
-        raise ValueError(f"weight has K = {k} columns, which is not a whole number of groups of {formats.GROUP_SIZE}")
-    codes = weight.new_empty((*leading, k // 2), dtype=torch.uint8)
-    scales = weight.new_empty((*leading, k // formats.GROUP_SIZE), dtype=torch.bfloat16)
-    for part in slices(*stacked(weight).shape):
-        stacked(codes)[part], stacked(scales)[part] = formats.quantize_int4(stacked(weight)[part])
-    if not (finite := stacked(scales).isfinite().flatten(1).all(1)).all():
+    group = formats.GROUP_SIZES[format][0] if group_size is None else k if group_size == -1 else group_size
+    if not isinstance(group, int) or not formats.allows_group(format, group, k):
+        raise ValueError(f"group_size {group_size!r} is not supported: {formats.describe_groups(format)}")
+    if k % group or k % 2:
+        raise ValueError(f"weight has K = {k} columns, which is not a whole number of groups of {max(group, 2)}")
+    weights, exact = stacked(weight), torch.promote_types(weight.dtype, torch.float32)
+    largest = torch.maximum(weights.amax((1, 2)), -weights.amin((1, 2))).float()
+    if not (finite := largest.isfinite()).all():
         raise ValueError(f"weight holds a NaN or an infinity, in expert {finite.tolist().index(False)}")
-    return QuantizedWeight(codes, scales, format)
+
+    global_scale = None
+    if format == formats.NVFP4:
+        global_scale = (largest / (formats.FP4_MAX * formats.E4M3_MAX)).clamp(min=torch.finfo(torch.float32).tiny)
+    codes = weight.new_empty((*leading, k // 2), dtype=torch.uint8)
+    scales = weight.new_empty((*leading, k // group), dtype=formats.SCALE_DTYPES[format][0])
+    for part in slices(*weights.shape):
+        values = weights[part].to(exact)
+        values = values if global_scale is None else values / global_scale[part[0], None, None]
+        stacked(codes)[part], stacked(scales)[part] = formats.quantize(format, values, group)
+    return QuantizedWeight(codes, scales, format, global_scale=global_scale)
 
 
 def _check_matrix(name: str, value: Tensor) -> None:
@@ -109,9 +137,14 @@ def stacked(matrices: Tensor) -> Tensor:
     return matrices if matrices.ndim == 3 else matrices[None]
 
 
+def tensors(w: QuantizedWeight, part: tuple[slice, slice]) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The codes, scales and zeros of some experts and rows."""
+    return stacked(w.codes)[part], stacked(w.scales)[part], None if w.zeros is None else stacked(w.zeros)[part]
+
+
 def slices(experts: int, n: int, k: int) -> Iterator[tuple[slice, slice]]:
     """Cover [experts, n, k] in parts of bounded size: several whole experts, or a multiple of 128 rows of one."""
-    rows = max(_SLICE_VALUES // (k * 128), 1) * 128
+    rows = max(_SLICE_VALUES // (max(k, 128) * 128), 1) * 128
     batch = max(rows // max(n, 128), 1)
     for expert in range(0, experts, batch):
         for row in range(0, n, rows):

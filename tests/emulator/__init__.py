@@ -15,6 +15,14 @@ FLAGS = ["-std=c++20", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-
 CHECKS = ["-fsanitize=alignment,bounds,shift-exponent,integer-divide-by-zero", "-fsanitize-undefined-trap-on-error"]
 
 
+def _expanded(files, name):
+    """A file's text and all that it includes, each once."""
+    names = [name]
+    for each in names:
+        names += [found for found in re.findall(r'#include "(.+)"', files[each]) if found not in names]
+    return "".join(files[each] for each in names)
+
+
 class Emulator:
     def __init__(self, folder):
         self.folder, self.libraries, self.allocations, self.seeds = folder, {}, {}, itertools.count()
@@ -46,8 +54,8 @@ class Emulator:
     def build(self, program):
         files = dict(program.headers) | {name: (HERE / name).read_text() for name in ("ptx.cuh", "cuda.h")}
         files |= {"wgmma.cuh": "", "main.cpp": program.source}
-        included = files["routing.cuh"] + files["combine.cuh"] if program.name == "routing" else program.source
-        for name, struct in re.findall(r"__global__ .*\) (\w+)\(const (?:__grid_constant__ )?(\w+) args", included):
+        kernels = r"__global__ .*\) (\w+)\(const (?:__grid_constant__ )?(\w+) args"
+        for name, struct in re.findall(kernels, _expanded(files, "main.cpp")):
             files["main.cpp"] += (
                 f'extern "C" int run_{name}(unsigned blocks, unsigned threads, unsigned seed, const {struct}* args) '
                 f"{{ return emulator::run(blocks, threads, seed, [=] {{ {name}(*args); }}); }}\n"

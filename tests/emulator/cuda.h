@@ -128,4 +128,11 @@ inline int atomicAdd(int* at, int value) { return (*at += value) - value; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline unsigned __funnelshift_l(unsigned low, unsigned high, int by) { return high << by | low >> 32 - by; }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= ((picks >> i * 4 & 4 ? high : low) >> (picks >> i * 4 & 3) * 8 & 0xff) << i * 8;
+  return result;
+}
 template <class T> T __ldcs(const T* at) { return *at; }

@@ -11,11 +11,16 @@ using u64 = unsigned long long;
 
 DEV char* dynamic_shared() { return emulator::shared; }
 DEV u32 shared_address(const void* pointer) { return (const char*)pointer - emulator::shared; }
-template <class Vector> DEV Vector load_shared(u32 at) { return *(const Vector*)(emulator::shared + at); }
+template <int BYTES> DEV uint4 load_shared(u32 at) {
+  if (at % BYTES) __builtin_trap();
+  uint4 v = {};
+  memcpy(&v, emulator::shared + at, BYTES);
+  return v;
+}
 
 DEV uint4 load_matrices(u32 at) {
   const u32* rows = emulator::exchange(at) + threadIdx.x % 32 / 4;
-  auto mine = [&](int matrix) { return load_shared<u32>(rows[matrix * 8] + threadIdx.x % 4 * 4); };
+  auto mine = [&](int matrix) { return load_shared<4>(rows[matrix * 8] + threadIdx.x % 4 * 4).x; };
   return {mine(0), mine(1), mine(2), mine(3)};
 }
 
@@ -40,6 +45,7 @@ DEV bool elect_lane() { return threadIdx.x % 32 == 0; }
 template <int THREADS> DEV void sync_threads_named() { emulator::named.join(THREADS); }
 
 DEV void copy_bulk(u32 to, const void* from, u32 bytes, u64& word, u64) {
+  if ((to | (u64)from | bytes) % 16) __builtin_trap();
   memcpy(emulator::shared + to, from, bytes);
   update(word, 0, -(int)bytes);
 }
@@ -68,22 +74,35 @@ DEV void wgmma_commit() {}
 DEV void wgmma_wait() {}
 template <class T> DEV void pin(T&) {}
 
-DEV float half_of(u32 pair, int half) { return __uint_as_float(pair >> half * 16 << 16); }
+template <bool HALF> DEV float widen(u32 pair, int which) {
+  const u32 bits = pair >> which * 16 & 0xffff;
+  if (!HALF) return __uint_as_float(bits << 16);
+  const float size = __uint_as_float((bits & 0x7fff) << 13) * 0x1p112f;
+  return (bits >> 15 ? -1 : 1) * (size < 65536 ? size : size == 65536 ? INFINITY : NAN);
+}
 
-DEV u32 round_pair(float low, float high) {
-  auto round = [](float value) {
-    const u32 bits = __builtin_bit_cast(u32, value);
-    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+template <bool HALF> DEV u32 round_pair(float low, float high) {
+  auto round = [](float value) -> u32 {
+    const u32 bits = __float_as_uint(value);
+    if (value != value) return 0x7fff;
+    if (!HALF) return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    const float size = min(fabsf(value), 65536.f);
+    const int binade = max(ilogbf(size), -14);
+    return bits >> 31 << 15 | (binade + 14 << 10) + (int)nearbyintf(ldexpf(size, 10 - binade));
   };
   return round(low) | round(high) << 16;
 }
 
 // Exact in FP32 for the operands that the decode gives it, so it rounds once.
-DEV u32 fma_pair(u32 a, u32 b, u32 c) {
-  auto half = [&](int i) { return float((double)half_of(a, i) * half_of(b, i) + half_of(c, i)); };
-  return round_pair(half(0), half(1));
+template <bool HALF = false> DEV u32 fma_pair(u32 a, u32 b, u32 c) {
+  auto half = [&](int i) { return float((double)widen<HALF>(a, i) * widen<HALF>(b, i) + widen<HALF>(c, i)); };
+  return round_pair<HALF>(half(0), half(1));
 }
-DEV u32 multiply_pair(u32 a, u32 b) { return fma_pair(a, b, 0x80008000); }
+template <bool HALF> DEV u32 multiply_pair(u32 a, u32 b) { return fma_pair<HALF>(a, b, 0x80008000); }
+template <bool HALF> DEV u32 subtract_pair(u32 a, u32 b) {
+  return fma_pair<HALF>(b, HALF ? 0xbc00bc00 : 0xbf80bf80, a);
+}
+DEV u32 mask_and_set(u32 bits, u32 mask, u32 set) { return bits & mask | set; }
 DEV u32 low_twice(u32 a) { return (a & 0xffff) * 0x10001; }
 DEV u32 high_twice(u32 a) { return (a >> 16) * 0x10001; }
 DEV float at_most(float a, float b) { return a > b ? b : a; }
@@ -92,13 +111,15 @@ DEV float fast_exp2(float a) { return exp2f(a); }
 DEV float fast_reciprocal(float a) { return 1 / a; }
 DEV float fast_tanh(float a) { return tanhf(a); }
 
+#ifdef ELEMENT
 // The fragment layouts and the 128-byte swizzle are those of the PTX manual.
 struct Fragment {
   float rows[2][16];
 
   Fragment(const u32 (&a)[4]) {
     const uint4* quad = emulator::exchange(uint4{a[0], a[1], a[2], a[3]}) + threadIdx.x % 32 / 4 * 4;
-    for (int i = 0; i < 32; ++i) rows[i / 16][i % 16] = half_of((&quad[i % 8 / 2].x)[i / 16 + i % 16 / 8 * 2], i % 2);
+    for (int i = 0; i < 32; ++i)
+      rows[i / 16][i % 16] = widen<FP16>((&quad[i % 8 / 2].x)[i / 16 + i % 16 / 8 * 2], i % 2);
   }
 };
 
@@ -106,7 +127,7 @@ inline void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
   const auto [rows] = Fragment(a);
   const uint2* b = emulator::exchange(uint2{b0, b1}) + threadIdx.x % 4 * 8;
   for (int i = 0; i < 4; ++i)
-    for (int k = 0; k < 16; ++k) d[i] += rows[i / 2][k] * half_of((&b[i % 2 * 4 + k % 8 / 2].x)[k / 8], k % 2);
+    for (int k = 0; k < 16; ++k) d[i] += rows[i / 2][k] * widen<FP16>((&b[i % 2 * 4 + k % 8 / 2].x)[k / 8], k % 2);
 }
 
 inline void wgmma_of_width(int width, float* d, const u32 (&a)[4], u64 b, bool add) {
@@ -118,9 +139,10 @@ inline void wgmma_of_width(int width, float* d, const u32 (&a)[4], u64 b, bool a
     for (int k8 = 0; k8 < 2; ++k8) {
       const u32 at = (b & 0x3fff) * 16 + token / 8 * (b >> 32 & 0x3fff) * 16 + token % 8 * 128 + k8 * 16;
       const u16* x = (const u16*)(emulator::shared + (at ^ (at >> 7 & 7) << 4));
-      for (int k = 0; k < 8; ++k) sum += rows[i / 2 % 2][k8 * 8 + k] * half_of(x[k], 0);
+      for (int k = 0; k < 8; ++k) sum += rows[i / 2 % 2][k8 * 8 + k] * widen<FP16>(x[k], 0);
     }
     d[i] = sum;
   }
 }
 template <int WIDTH> DEV void wgmma(float* d, const u32 (&a)[4], u64 b, bool add) { wgmma_of_width(WIDTH, d, a, b, add); }
+#endif

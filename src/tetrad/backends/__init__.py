@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from tetrad.activations import Activation
+from tetrad.formats import Scheme
 from tetrad.repeats import Repeat
 from tetrad.routing import TopK
 
@@ -13,13 +14,14 @@ from tetrad.routing import TopK
 class Gemm(NamedTuple):
     """Everything about a GEMM but its tensors."""
 
-    form: str  # one of routing.INDEXED, CONTIGUOUS and MASKED
+    form: str  # one of routing.INDEXED, CONTIGUOUS, MASKED and DENSE
     top_k: int  # these two are 1 unless the form is indexed
     block_m: int
     invariant: bool
     experts: int
     n: int
     k: int
+    scheme: Scheme
 
 
 class Layer(NamedTuple):
@@ -32,15 +34,17 @@ class Layer(NamedTuple):
     down_bias: bool
     invariant: bool
     activation: Activation
+    scheme: Scheme
+    gathered: int = 0  # if not 0, each route has its own row of x, of this many columns
 
     def gemms(self) -> tuple[tuple[int, int, bool], tuple[int, int, bool]]:
         """(n, k, has_bias) of gate_up and of down."""
         rows = self.intermediate * (1 + self.activation.gated)
-        return (rows, self.hidden, self.gate_up_bias), (self.hidden, self.intermediate, self.down_bias)
+        return (rows, self.gathered or self.hidden, self.gate_up_bias), (self.hidden, self.intermediate, self.down_bias)
 
 
 class Backend(Protocol):
-    """`x` and `out` are BF16 matrices with aligned, dense rows, and not empty.
+    """`x` and `out` are BF16 or FP16 matrices with aligned, dense rows, and not empty.
 
     `gemm` and `layer` only look at their tensors, and keep none. They return a function for all tensors of the same
     shapes, strides and dtypes. Its other tensors are contiguous, and in the masked form its `x` and `out` may be 3-D.

@@ -1,17 +1,17 @@
-"""Every operation in plain PyTorch, rounding where the kernels round. It decodes only the experts that are used."""
+"""Every operation in plain PyTorch, in FP32 on exact weights. It decodes only the experts that are used."""
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from tetrad import layouts
+from tetrad import formats, packing
 from tetrad.backends import Gemm, Layer
 from tetrad.packing import PackedWeight
 from tetrad.repeats import Repeat
-from tetrad.routing import INDEXED, MASKED, TopK
+from tetrad.routing import DENSE, INDEXED, MASKED, TopK
+from tetrad.weights import slices
 
 
 class Reference:
@@ -39,13 +39,17 @@ class Reference:
 @torch.no_grad()
 def _run_gemm(gemm: Gemm, x: Tensor, data: Tensor, *routing_and_out: Tensor) -> None:
     *routing, out = routing_and_out
-    x, out, p = x.flatten(0, -2), out.flatten(0, -2), PackedWeight(data, gemm.n, gemm.k)
+    x, p = x.reshape(-1, gemm.k), PackedWeight(data, gemm.n, gemm.k, scheme=gemm.scheme)
+    out = out.view(-1, gemm.n)
+    if gemm.form == DENSE:
+        out.copy_(sum(routing, _project(x, p, 0, gemm.invariant)))
+        return
     if gemm.form == INDEXED:
         experts = _indexed_experts(gemm.block_m, len(out), *routing)
     else:
         experts = _masked_experts(routing[0], len(out)) if gemm.form == MASKED else routing[0]
     for expert, routes in _groups(experts, gemm.experts):
-        out[routes] = _project(x[routes // gemm.top_k], p, expert, gemm.invariant).bfloat16()
+        out[routes] = _project(x[routes // gemm.top_k], p, expert, gemm.invariant).to(out.dtype)
 
 
 @torch.no_grad()
@@ -60,19 +64,20 @@ def _run_layer(
     out: Tensor,
 ) -> None:
     x, out = x.flatten(0, -2), out.flatten(0, -2)
-    first, second = PackedWeight(gate_up, *layer.gemms()[0]), PackedWeight(down, *layer.gemms()[1])
+    first = PackedWeight(gate_up, *layer.gemms()[0], scheme=layer.scheme)
+    second = PackedWeight(down, *layer.gemms()[1], scheme=layer.scheme)
 
     def run(experts: Tensor, top_k: int, y: Tensor) -> None:
         for expert, routes in _groups(experts, layer.experts):
-            hidden = layer.activation.apply(_project(x[routes // top_k], first, expert, layer.invariant)).bfloat16()
-            y[routes] = _project(hidden, second, expert, layer.invariant).bfloat16()
+            hidden = layer.activation.apply(_project(x[routes // top_k], first, expert, layer.invariant))
+            y[routes] = _project(hidden.to(y.dtype), second, expert, layer.invariant).to(y.dtype)
 
     if router_weights is None:
         return run(_masked_experts(ids_or_counts, len(x)), 1, out)
     tokens, top_k = ids_or_counts.shape
     experts = _local_experts(TopK(ids_or_counts, expert_map), layer.experts)
     y = x.new_zeros(tokens, top_k, layer.hidden)
-    run(experts, top_k, y.flatten(0, 1))
+    run(experts, 1 if layer.gathered else top_k, y.flatten(0, 1))
     scales = torch.where(experts.view(tokens, top_k) >= 0, router_weights, 0)
     total = torch.zeros_like(out, dtype=torch.float32)
     for slot in range(top_k):
@@ -81,13 +86,18 @@ def _run_layer(
 
 
 def _project(x: Tensor, p: PackedWeight, expert: int, invariant: bool) -> Tensor:
-    # A library's order of summation depends on the batch. In float64 these sums of BF16 products are exact or very
-    # nearly so, and the order no longer shows in BF16.
-    dtype = torch.float64 if invariant else torch.float32
-    one = replace(p, data=p.data[expert : expert + 1], dense=True)
-    with torch.autocast(x.device.type, enabled=False):
-        y = x.to(dtype) @ one.unpack().dequantize(torch.bfloat16).to(dtype).T
-    return y + layouts.sections(one.data, p.n, p.k)[2] if p.has_bias else y
+    # A library's order of summation depends on the batch. In float64 these sums of short products are exact or very
+    # nearly so, and the order no longer shows in 16 bits. MXFP4's largest values need float64 too.
+    sections, parts = packing.sections(p), []
+    for _, rows in slices(1, p.n, p.k):
+        codes, scales, zeros = packing.read(p, slice(expert, expert + 1), rows)
+        dtype = torch.float64 if invariant or (p.format == formats.MXFP4 and scales.max() > 252) else torch.float32
+        with torch.autocast(x.device.type, enabled=False):
+            parts.append(x.to(dtype) @ formats.dequantize(p.format, codes, scales, zeros, dtype)[0].T)
+    y = torch.cat(parts, dim=1)
+    if p.format == formats.NVFP4:
+        y *= sections.global_scales[expert, 0].repeat(p.n // 2 + 1)[: p.n]
+    return y + sections.bias[expert] if p.has_bias else y
 
 
 def _groups(experts: Tensor, count: int) -> Iterator[tuple[int, Tensor]]:

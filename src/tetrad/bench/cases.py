@@ -13,6 +13,8 @@ class Shape:
     hidden: int
     intermediate: int
     top_k: int
+    scheme: str = "int4_g32"
+    gpt_oss: bool = False  # its activation, and biases
 
 
 EP8 = Shape("Kimi EP8", 48, 7168, 2048, 8)
@@ -21,14 +23,21 @@ EP32 = replace(EP8, name="Kimi EP32", experts=12)
 TP8 = Shape("Kimi TP8", 384, 7168, 256, 8)
 QWEN = Shape("Qwen3-30B-A3B", 128, 2048, 768, 8)
 SMALL = Shape("small Kimi", 12, 896, 256, 8)
+QWEN_36 = Shape("Qwen3.6-35B-A3B", 256, 2048, 512, 8)
+GPT_OSS = Shape("gpt-oss-120b MXFP4", 128, 2880, 2880, 4, "mxfp4", gpt_oss=True)
 
 MASKED_CAPACITY = 256
+_SCHEME_NAMES = {"mxfp4": "MXFP4", "nvfp4": "NVFP4", "int4_g128_zeros": "INT4 g128 with zeros"}
+
+
+def in_scheme(shape: Shape, scheme: str) -> Shape:
+    return replace(shape, name=f"{shape.name} {_SCHEME_NAMES[scheme]}", scheme=scheme)
 
 
 @dataclass(frozen=True)
 class Case:
     shape: Shape
-    form: str  # "layer", or the routing form of its two GEMMs: "indexed", "masked" or "contiguous"
+    form: str  # "layer"; the routing form of its two GEMMs: "indexed", "masked" or "contiguous"; or "dense", for up
     size: int  # tokens; for the masked and contiguous forms, rows per expert
     skewed: bool = False
     ranks: int = 1  # the router chooses among this many times the local experts
@@ -91,10 +100,27 @@ OTHER = [
     Case(shape, "layer", tokens)
     for shape in (
         Shape("gpt-oss-120b shape", 128, 2880, 2880, 4),
-        Shape("Qwen3.6-35B-A3B", 256, 2048, 512, 8),
+        QWEN_36,
         Shape("Mixtral-8x7B", 8, 4096, 14336, 2),
     )
     for tokens in (1, 32, 2048)
 ]
 
-SUITES = {"gemm": GEMM, "layer": LAYER, "other": OTHER}
+KIMI_FORMATS = [
+    Case(shape, "layer", tokens)
+    for shape in (EP8, *(in_scheme(EP8, scheme) for scheme in _SCHEME_NAMES))
+    for tokens in (40, 256, 2048)
+]
+MODELS = [
+    Case(shape, "layer", tokens)
+    for shape in (GPT_OSS, in_scheme(QWEN_36, "nvfp4"), in_scheme(QWEN_36, "int4_g128_zeros"))
+    for tokens in (1, 32, 512, 8192)
+]
+
+DENSE = [
+    Case(Shape(f"NVFP4 K {k}, N {n}", 1, k, n, 1, "nvfp4"), "dense", tokens)
+    for k, n in ((5120, 5120), (5120, 17408), (17408, 5120), (5120, 1024))
+    for tokens in (13, 26, 65)
+]
+
+SUITES = {"gemm": GEMM, "layer": LAYER, "other": OTHER, "formats": KIMI_FORMATS + MODELS, "dense": DENSE}

@@ -13,10 +13,11 @@ import torch
 from tqdm import tqdm
 
 import tetrad
-from tetrad import checkpoints, dispatch
+from tetrad import checkpoints, dispatch, formats
 from tetrad.bench import cases, costs, timing
 from tetrad.bench.runner import Row, Runner
 from tetrad.bench.workloads import Model, random_model
+from tetrad.checkpoints import files
 from tetrad.checkpoints import model as model_facts
 from tetrad.target import Target, default_device
 
@@ -24,10 +25,11 @@ _Job = tuple[Callable[[], Model], list[cases.Case]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", nargs="?", help="a folder or hub id (default: a seeded Kimi-shaped layer)")
+    parser.add_argument("checkpoint", nargs="?", help="a folder, file or hub id (default: a seeded Kimi-shaped layer)")
     parser.add_argument("--layer", type=int, help="the checkpoint's layer (default: its first expert layer)")
     parser.add_argument("--ep", type=int, default=1, metavar="N", help="take the first of N expert-parallel ranks")
     parser.add_argument("--tp", type=int, default=1, metavar="N", help="take the first of N tensor-parallel ranks")
+    parser.add_argument("--quantize", choices=formats.GROUP_SIZES, help="for a checkpoint that is not quantized")
     parser.add_argument(
         "--suite",
         action="append",
@@ -85,8 +87,8 @@ def run(args: argparse.Namespace) -> None:
 def _check(args: argparse.Namespace, suites: list[str], device: torch.device) -> None:
     if args.checkpoint and suites:
         raise ValueError("--suite has its own shapes, so it cannot be combined with a checkpoint")
-    if not args.checkpoint and (args.layer is not None or args.ep != 1 or args.tp != 1):
-        raise ValueError("--layer, --ep and --tp need a checkpoint")
+    if not args.checkpoint and (args.layer is not None or args.ep != 1 or args.tp != 1 or args.quantize):
+        raise ValueError("--layer, --ep, --tp and --quantize need a checkpoint")
     if device.type != "cuda" and (suites or args.against):
         raise ValueError(f"{'--suite' if suites else '--against humming'} needs a GPU, and PyTorch finds none")
     if args.against and not util.find_spec("humming"):
@@ -105,18 +107,15 @@ def _seeded_jobs(suites: list[str], device: torch.device) -> list[_Job]:
 
 
 def _checkpoint_jobs(args: argparse.Namespace, device: torch.device) -> list[_Job]:
-    checkpoint = checkpoints.Checkpoint(args.checkpoint)
-    layer = checkpoints.first_layer(checkpoint) if args.layer is None else args.layer
-    options = checkpoints.read_layer(checkpoint, layer, (0, args.ep), (0, args.tp))
+    checkpoint = files.open_checkpoint(args.checkpoint)
+    layer = model_facts.expert_layers(checkpoint)[0] if args.layer is None else args.layer
+    options = checkpoints.read_layer(checkpoint, layer, (0, args.ep), (0, args.tp), args.quantize)
     options.pop("expert_map", None)  # the cases route to local experts only
-    gate, up, down = (options.pop(name).to(device) for name in ("gate", "up", "down"))
-    gate_up = tetrad.QuantizedWeight(
-        torch.cat([gate.codes, up.codes], 1), torch.cat([gate.scales, up.scales], 1), "int4"
-    )
+    gate, up, down = (w and w.to(device) for w in map(options.pop, ("gate", "up", "down")))
     experts, hidden, intermediate = down.shape
-    top_k = min(model_facts.setting(checkpoint, "num_experts_per_tok") or 8, experts)
+    top_k = min(files.setting(checkpoint.config, "num_experts_per_tok") or 8, experts)
     shape = cases.Shape(f"{Path(args.checkpoint).name} #{layer}", experts, hidden, intermediate, top_k)
-    model = Model(shape, {"gate_up": gate_up, "down": down}, options)
+    model = Model(shape, gate, up, down, options)
     return [(lambda: model, cases.quick(shape, device.type == "cuda"))]
 
 

@@ -21,7 +21,7 @@ def measure(device: torch.device) -> dict[str, float]:
 
     model = random_model(cases.EP8, device)
     held: list[Experts] = []
-    packing = _peak_bytes(lambda: held.append(Experts(*model.projections())))
+    packing = _peak_bytes(lambda: held.append(model.experts()))
     experts = held[0]
     costs["packing_extra_mib"] = (packing - experts.gate_up.nbytes - experts.down.nbytes) / 2**20
 
@@ -70,7 +70,7 @@ def _time_first_calls() -> float:
     """In a new process that holds packed weights: the seconds until calls from 1 to 16384 tokens have finished."""
     model = random_model(cases.EP8, torch.device("cuda"))
     works = [Workload(model, cases.Case(cases.EP8, "layer", tokens), "layer") for tokens in (1, 64, 1024, 16384)]
-    experts = Experts(*model.projections())
+    experts = model.experts()
     torch.cuda.synchronize()
     start = time.perf_counter()
     for work in works:

@@ -14,34 +14,53 @@ from tetrad import ops
 from tetrad.bench import triton_glue
 from tetrad.bench.cases import Case
 from tetrad.bench.workloads import Model, Workload
+from tetrad.formats import join_nibbles
 
 _GEMM_TYPES = {"layer": "indexed", "indexed": "indexed", "masked": "grouped_masked", "contiguous": "grouped_contiguous"}
+_GEMM_TYPES["dense"] = "dense"
+_SCHEMES = {
+    "int4": {"dtype": "uint4", "scale_dtype": "bfloat16"},
+    "mxfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e8m0"},
+    "nvfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
+}
 
 
 class Humming:
     name = "humming"
 
     def __init__(self, model: Model, cases: list[Case]) -> None:
-        if model.options not in ({}, {"activation": "silu", "limit": None}):
-            raise ValueError("the Humming pipeline computes plain SwiGLU without biases, which this layer is not")
+        activation, gate, up = model.activation, model.gate, model.up
+        if gate is None or activation.name not in ("silu", "gpt_oss_swiglu") or "input_columns" in model.options:
+            raise ValueError("the Humming pipeline computes SwiGLU on groups in order, which this layer is not")
+        if gate.global_scale is not None and gate.global_scale.ne(up.global_scale).any():  # type: ignore[arg-type]
+            raise ValueError("the Humming pipeline has one global scale for gate and up, but this layer has two")
         self._model, self._cases = model, cases
         self._layer = functools.cache(self._make_layer)
 
-    def _make_layer(self, stage: str) -> Any:
-        weight = self._model.weights[stage]
-        experts, n, k = weight.shape
-        scheme = {"dtype": "uint4", "group_size": 32, "scale_dtype": "bfloat16"}
-        padding = {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128}
-        with weight.device:
-            layer = HummingLayer(n, k, scheme, num_experts=experts, torch_dtype=torch.bfloat16, **padding)
-        layer.weight.copy_(weight.codes.view(torch.int32))
-        layer.weight_scale.copy_(weight.scales)
+    def _make_layer(self, stage: str, with_bias: bool, copy: int) -> Any:
+        w, options = self._model.stages[stage], self._model.options
+        experts, n, k = w.shape
+        scheme = {**_SCHEMES[w.format], "group_size": w.group_size, "has_zero_point": w.zeros is not None}
+        tensors = {"weight": w.codes, "weight_scale": w.scales.bfloat16() if w.format == "int4" else w.scales}
+        if w.zeros is not None:  # packed along N
+            tensors["zero_point"] = join_nibbles(w.zeros.mT).contiguous().view(torch.int32).mT
+        if w.global_scale is not None:
+            tensors["weight_scale_2"] = w.global_scale
+        if with_bias and (biases := [options.get(f"{name}_bias") for name in stage.split("_")])[0] is not None:
+            tensors["bias"] = torch.cat(biases, 1).bfloat16()  # type: ignore[arg-type]
+        settings = {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128, "has_bias": "bias" in tensors}
+        with w.device:
+            count = None if stage == "dense" else experts
+            layer = HummingLayer(n, k, scheme, num_experts=count, torch_dtype=torch.bfloat16, **settings)
+        for name, tensor in tensors.items():
+            target = getattr(layer, name)
+            target.copy_(tensor.contiguous().view(target.dtype).view(target.shape))
         layer.transform()
         return layer
 
-    def _gemm(self, stage: str, case: Case) -> tuple[Callable[..., Tensor], int]:
+    def _gemm(self, stage: str, case: Case, copy: int = 0) -> tuple[Callable[..., Tensor], int]:
         """The GEMM and its tile height. Only the rows of its tuning table that some case uses are compiled."""
-        layer, kind = self._layer(stage), _GEMM_TYPES[case.form]
+        layer, kind = self._layer(stage, case.form == "layer", copy), _GEMM_TYPES[case.form]
         sizes = [other.expected_rows for other in self._cases if _GEMM_TYPES[other.form] == kind]
         table = get_heuristics_config(layer.humming_config, gemm_type=kind)
         table = [row for row in table if any(row[0] < size <= row[1] for size in sizes)]
@@ -53,6 +72,9 @@ class Humming:
         """The call to time. It fills `work.out`."""
         if work.stage == "layer":
             return self._prepare_layer(work)
+        if work.stage == "dense":
+            copies = [self._gemm("dense", work.case, copy)[0] for copy in range(work.copies)]
+            return lambda: [gemm(work.x, work.out) for gemm in copies]
         gemm, block_m = self._gemm(work.stage, work.case)
         if work.case.form == "indexed":
             return functools.partial(gemm, work.x, work.out, top_k=work.top_k, **_align(work, block_m))
@@ -68,11 +90,12 @@ class Humming:
             work.x.new_empty(routes, n) for n in (2 * shape.intermediate, shape.intermediate, shape.hidden)
         )
         uncharged = None if second_block == first_block else _align(work, second_block)
+        activation = self._model.activation
 
         def call() -> None:
             routing = _align(work, first_block)
             gate_up(work.x, both, top_k=shape.top_k, **routing)
-            triton_glue.swiglu(both, work.route_experts, hidden)
+            triton_glue.swiglu(both, work.route_experts, hidden, activation)
             down(hidden, y, top_k=1, **(uncharged or routing))
             triton_glue.weighted_sum(y, work.route_experts, work.router_weights, work.out)
 

@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 from tetrad import ops
 from tetrad.bench.workloads import Model, Workload
-from tetrad.experts import Experts
 from tetrad.packing import pack
 
 
@@ -13,19 +13,18 @@ class Tetrad:
     name = "tetrad"
 
     def __init__(self, model: Model) -> None:
-        self._model = model
-        self._packed = functools.cache(lambda stage: pack(model.weights[stage]))
-
-    @functools.cached_property
-    def _experts(self) -> Experts:
-        return Experts(*self._model.projections(), **self._model.options)
+        self._packed = functools.cache(lambda stage: pack(model.stages[stage]))
+        self._experts = functools.cache(model.experts)
 
     def prepare(self, work: Workload) -> Callable[[], object]:
         """The call to time. It fills `work.out`."""
         case, x, out = work.case, work.x, work.out
         if case.form == "layer":
-            return functools.partial(self._experts, x, work.ids, work.router_weights, work.expert_map, out)
+            return functools.partial(self._experts(), x, work.ids, work.router_weights, work.expert_map, out)
         p = self._packed(work.stage)
+        if case.form == "dense":
+            copies = [replace(p, data=p.data.clone()) for _ in range(work.copies)]
+            return lambda: [ops.linear(x, each, out=out) for each in copies]
         if case.form == "contiguous":
             return functools.partial(ops.grouped_contiguous, x, p, work.route_experts, out=out)
         if case.form == "masked":

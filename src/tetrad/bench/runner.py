@@ -30,7 +30,7 @@ class Contender(Protocol):
 
 @dataclass
 class Row:
-    """One case. Lists have an entry per timed call: gate_up and down, or the whole layer."""
+    """One case. Lists have an entry per timed call: gate_up and down, or the whole layer, or a dense matrix."""
 
     case: str
     us: dict[str, list[float]]  # by contender
@@ -55,7 +55,7 @@ class Runner:
             contenders.append(Humming(model, cases))
         for case in cases:
             row = Row(case.label, {each.name: [] for each in contenders}, {each.name: 0 for each in contenders})
-            for stage in ("layer",) if case.form == "layer" else STAGES:
+            for stage in (case.form,) if case.form in ("layer", "dense") else STAGES:
                 self._measure(Workload(model, case, stage), contenders, row)
             yield row
 
@@ -64,7 +64,7 @@ class Runner:
         tolerance = LAYER_TOLERANCE if whole else GEMM_TOLERANCE
         for contender in contenders:
             call = prepared = contender.prepare(work)  # `prepared` owns the buffers that a graph only points to
-            if whole and self._graphs:
+            if work.stage not in STAGES and self._graphs:
                 prepared()
                 call = timing.as_graph(prepared)
             work.out.fill_(torch.nan)
@@ -76,8 +76,8 @@ class Runner:
                     f"{contender.name} is wrong on {row.case} ({work.stage}): a row is off by {error:.2g}"
                 )
             row.error[contender.name] = max(row.error[contender.name], error)
-            row.us[contender.name].append(timing.microseconds(call, self._device, self._method))
-        read_us = self.floors.read_us(work.weight_bytes())
+            row.us[contender.name].append(timing.microseconds(call, self._device, self._method) / work.copies)
+        read_us = self.floors.read_us(work.weight_bytes() * work.copies) / work.copies
         row.bytes += work.least_bytes()
         row.flops += work.flops()
         row.read_us += read_us

@@ -1,8 +1,12 @@
 """The two fused kernels that turn a rival's GEMMs into a layer. Both skip routes whose expert is -1."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from tetrad.activations import Activation
 
 
 @triton.jit
@@ -14,13 +18,18 @@ def _swiglu(
     n: tl.constexpr,
     rows: tl.constexpr,
     block: tl.constexpr,
+    limit: tl.constexpr,
+    alpha: tl.constexpr,
+    beta: tl.constexpr,
 ) -> None:
     route = tl.program_id(0).to(tl.int64) * rows + tl.arange(0, rows)[:, None]
     feature = tl.program_id(1) * block + tl.arange(0, block)[None, :]
     live = (tl.load(experts + route, route < routes, -1) >= 0) & (feature < n)
     gate = tl.load(both + route * 2 * n + feature, live).to(tl.float32)
     up = tl.load(both + route * 2 * n + n + feature, live).to(tl.float32)
-    tl.store(out + route * n + feature, (gate * tl.sigmoid(gate) * up).to(tl.bfloat16), live)
+    if limit is not None:
+        gate, up = tl.minimum(gate, limit), tl.clamp(up, -limit, limit)
+    tl.store(out + route * n + feature, (gate * tl.sigmoid(alpha * gate) * (up + beta)).to(tl.bfloat16), live)
 
 
 @triton.jit
@@ -42,9 +51,10 @@ def _weighted_sum(
     tl.store(out + token * n + feature, total.to(tl.bfloat16), feature < n)
 
 
-def swiglu(both: Tensor, experts: Tensor, out: Tensor) -> None:
+def swiglu(both: Tensor, experts: Tensor, out: Tensor, activation: Activation) -> None:
     routes, n = out.shape
-    _swiglu[triton.cdiv(routes, 8), triton.cdiv(n, 256)](both, experts, out, routes, n, 8, 256)
+    constants = None if math.isinf(activation.limit) else activation.limit, activation.alpha or 1.0, activation.beta
+    _swiglu[triton.cdiv(routes, 8), triton.cdiv(n, 256)](both, experts, out, routes, n, 8, 256, *constants)
 
 
 def weighted_sum(y: Tensor, experts: Tensor, weights: Tensor, out: Tensor) -> None:

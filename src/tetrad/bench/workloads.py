@@ -1,45 +1,74 @@
 """Seeded weights and inputs for a case, and the float64 results that they should give."""
 
-from dataclasses import dataclass, field
+import functools
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tetrad import activations
+from tetrad import activations, formats, weights
 from tetrad.bench.cases import MASKED_CAPACITY, Case, Shape
-from tetrad.formats import GROUP_SIZE
+from tetrad.experts import Experts
 from tetrad.weights import QuantizedWeight
 
 STAGES = ("gate_up", "down")
+_COLD_BYTES = 256 << 20  # of a dense weight's copies: five times Hopper's L2
 
 
 @dataclass(frozen=True)
 class Model:
-    """One layer: gate_up holds the gate's rows, then up's. `options` are further arguments of `Experts`."""
+    """One layer. `options` are further arguments of `Experts`."""
 
     shape: Shape
-    weights: dict[str, QuantizedWeight]
+    gate: QuantizedWeight | None
+    up: QuantizedWeight
+    down: QuantizedWeight
     options: dict[str, Any] = field(default_factory=dict)
 
-    def projections(self) -> tuple[QuantizedWeight, QuantizedWeight, QuantizedWeight]:
-        both = self.weights["gate_up"]
-        gate, up = (
-            QuantizedWeight(*half, "int4") for half in zip(both.codes.chunk(2, 1), both.scales.chunk(2, 1), strict=True)
-        )
-        return gate, up, self.weights["down"]
+    @property
+    def activation(self) -> activations.Activation:
+        constants = (self.options.get(name) for name in ("limit", "alpha", "beta"))
+        return activations.resolve(self.options.get("activation", "silu"), self.gate is not None, *constants)
+
+    def experts(self) -> Experts:
+        return Experts(self.gate, self.up, self.down, **self.options)
+
+    @functools.cached_property
+    def stages(self) -> dict[str, QuantizedWeight]:
+        """The weight of each single GEMM. gate_up has the gate's rows, then up's, under up's global scale."""
+        gate, both = self.gate, self.up
+        if gate is not None:
+            alike = gate.group_size == both.group_size and (gate.zeros is None) == (both.zeros is None)
+            pairs = zip(*(weights.tensors(w, (slice(None),) * 2) for w in (gate if alike else both, both)), strict=True)
+            codes, scales, zeros = (None if a is None or b is None else torch.cat([a, b], 1) for a, b in pairs)
+            both = replace(both, codes=codes, scales=scales, zeros=zeros)  # type: ignore[arg-type]
+        return {"gate_up": both, "down": self.down, "dense": self.up}
 
 
 def random_model(shape: Shape, device: torch.device) -> Model:
-    generator = torch.Generator(device).manual_seed(0)
+    """Codes and zero points are uniform, and the scales of every format make values of about 0.03."""
+    source: dict[str, Any] = {"device": device, "generator": torch.Generator(device).manual_seed(0)}
+    scheme = formats.SCHEMES[shape.scheme]
 
     def weight(n: int, k: int) -> QuantizedWeight:
-        codes = torch.randint(256, (shape.experts, n, k // 2), dtype=torch.uint8, device=device, generator=generator)
-        scales = torch.empty(shape.experts, n, k // GROUP_SIZE, dtype=torch.bfloat16, device=device)
-        return QuantizedWeight(codes, scales.uniform_(0.002, 0.01, generator=generator), "int4")
+        codes = torch.randint(256, (shape.experts, n, k // 2), dtype=torch.uint8, **source)
+        scales = torch.rand(shape.experts, n, k // scheme.group, dtype=torch.bfloat16, **source) * 0.008 + 0.002
+        if scheme.format == formats.MXFP4:
+            return QuantizedWeight(codes, (scales.float().log2() + 128).byte(), scheme.format)
+        if scheme.format == formats.NVFP4:
+            global_scale = torch.full((shape.experts,), 4e-5, device=device)
+            return QuantizedWeight(codes, (scales * 4e4).to(scheme.scale_dtype), scheme.format, None, global_scale)
+        zeros = torch.randint(16, scales.shape, dtype=torch.uint8, **source) if scheme.zeros else None
+        return QuantizedWeight(codes, scales, scheme.format, zeros)
 
-    gate_up, down = weight(2 * shape.intermediate, shape.hidden), weight(shape.hidden, shape.intermediate)
-    return Model(shape, {"gate_up": gate_up, "down": down})
+    sizes = {"gate": shape.intermediate, "up": shape.intermediate, "down": shape.hidden}
+    gate, up, down = (weight(n, shape.hidden + shape.intermediate - n) for n in sizes.values())
+    options: dict[str, Any] = {}
+    if shape.gpt_oss:
+        options = {f"{name}_bias": torch.randn(shape.experts, n, **source).bfloat16() for name, n in sizes.items()}
+        options["activation"] = "gpt_oss_swiglu"
+    return Model(shape, gate, up, down, options)
 
 
 class Workload:
@@ -47,7 +76,8 @@ class Workload:
 
     def __init__(self, model: Model, case: Case, stage: str) -> None:
         self.model, self.case, self.stage = model, case, stage
-        self.weights = list(model.weights.values()) if stage == "layer" else [model.weights[stage]]
+        layer = [w for w in (model.gate, model.up, model.down) if w is not None]
+        self.weights = layer if stage == "layer" else [model.stages[stage]]
         device, experts = self.weights[0].device, case.shape.experts
         generator = torch.Generator(device).manual_seed(case.size)
         self.expert_map: Tensor | None = None
@@ -69,14 +99,16 @@ class Workload:
                 self.expert_map = torch.where(every < experts, every, -1)
 
         routes = len(self.route_experts)
-        self.x = torch.randn(
-            routes // self.top_k, self.weights[0].shape[2], device=device, generator=generator
-        ).bfloat16()
+        columns = case.shape.hidden if stage == "layer" else self.weights[0].shape[2]
+        self.x = torch.randn(routes // self.top_k, columns, device=device, generator=generator).bfloat16()
         self.out = self.x.new_empty(len(self.x) if stage == "layer" else routes, self.weights[-1].shape[1])
+        # A dense call is too short to time alone, so the timed call goes through this many copies of the weight.
+        self.copies = max(-(-_COLD_BYTES // self.weight_bytes()), 8) if stage == "dense" else 1
 
     def weight_bytes(self) -> int:
         active = self.route_experts[self.route_experts >= 0].unique().numel()
-        return active * sum(w.codes[0].nbytes + w.scales[0].nbytes for w in self.weights)
+        zeros = sum(w.zeros[0].nbytes // 2 for w in self.weights if w.zeros is not None)
+        return active * (zeros + sum(w.codes[0].nbytes + w.scales[0].nbytes for w in self.weights))
 
     def least_bytes(self) -> int:
         """Active weights, live inputs and live outputs, once each."""
@@ -91,27 +123,31 @@ class Workload:
         result = torch.full_like(self.out, 0 if self.stage == "layer" else torch.nan, dtype=torch.float64)
         for expert in self.route_experts[self.route_experts >= 0].unique().tolist():
             routes = (self.route_experts == expert).nonzero()[:, 0]
-            first, *second = (
-                QuantizedWeight(w.codes[expert], w.scales[expert], "int4").dequantize(torch.float64)
-                for w in self.weights
-            )
-            y = self.x[routes // self.top_k].double() @ first.T
-            if second:
-                y = self._activate(y, expert) @ second[0].T + self._bias("down", expert)
-                result.index_add_(0, routes // self.top_k, y * self.router_weights.flatten()[routes, None])
+            x = self.x[routes // self.top_k].double()
+            if self.stage == "layer":
+                y = self._layer(x, expert) * self.router_weights.flatten()[routes, None]
+                result.index_add_(0, routes // self.top_k, y)
             else:
-                result[routes] = y
+                result[routes] = x @ _values(self.weights[0], expert).T
         return result
 
-    def _bias(self, projection: str, expert: int) -> Tensor | int:
-        bias: Tensor | None = self.model.options.get(f"{projection}_bias")
-        return 0 if bias is None else bias[expert].to(self.x.device)
+    def _layer(self, x: Tensor, expert: int) -> Tensor:
+        options = self.model.options
 
-    def _activate(self, y: Tensor, expert: int) -> Tensor:
-        options, (gate, up) = self.model.options, y.chunk(2, 1)
-        activation = activations.resolve(options.get("activation", "silu"), True, options.get("limit"), None, None)
-        pairs = torch.stack([gate + self._bias("gate", expert), up + self._bias("up", expert)], dim=-1)
-        return activation.apply(pairs.flatten(1))
+        def project(rows: Tensor, name: str) -> Tensor:
+            y, bias = rows @ _values(getattr(self.model, name), expert).T, options.get(f"{name}_bias")
+            return y if bias is None else y + bias[expert].to(y.device)
+
+        x = x[:, options["input_columns"][expert]] if "input_columns" in options else x
+        names = ("up",) if self.model.gate is None else ("gate", "up")
+        values = torch.stack([project(x, name) for name in names], dim=-1).flatten(1)
+        return project(self.model.activation.apply(values), "down")
+
+
+def _values(w: QuantizedWeight, expert: int) -> Tensor:
+    one = slice(expert, expert + 1)
+    values = formats.dequantize(w.format, *weights.tensors(w, (one, slice(None))), torch.float64)[0]
+    return values if w.global_scale is None else values * w.global_scale[expert]
 
 
 def worst_row_error(actual: Tensor, expected: Tensor) -> float:

@@ -1,56 +1,51 @@
-"""compressed-tensors' pack-quantized INT4, the format of Kimi K2.x."""
-
-from typing import Any
+"""compressed-tensors: INT4, the format of Kimi K2.x; MXFP4, that of Kimi K3; and NVFP4."""
 
 import torch
 from torch import Tensor
 
-from tetrad.checkpoints.files import Checkpoint
-from tetrad.formats import GROUP_SIZE
-
-_SUPPORTED = f"Tetrad runs compressed-tensors INT4, symmetric, in groups of {GROUP_SIZE}, with BF16 scales"
-_REQUIRED = {"type": "int", "num_bits": 4, "symmetric": True, "group_size": GROUP_SIZE}
+from tetrad import formats
+from tetrad.checkpoints import modules
+from tetrad.checkpoints.modules import DAMAGED, RUNS, Module, Stored
 
 
-def check_config(source: str, config: Any) -> None:
-    """Refuse a quantization_config that no layer could be loaded from. `read` then checks each layer's tensors."""
-    if not isinstance(config, dict):
-        raise ValueError(f"{source} is not quantized: config.json has no quantization_config. {_SUPPORTED}")
-    if (method := config.get("quant_method")) != "compressed-tensors":
-        raise ValueError(f"{source} has the unsupported quant_method {method!r}. {_SUPPORTED}")
-    if config.get("transform_config"):
-        raise ValueError(f"{source} has a transform_config; its rotations are unsupported")
-    try:
-        schemes = [{"symmetric": True, **group["weights"]} for group in config["config_groups"].values()]
-    except (AttributeError, KeyError, TypeError) as error:
-        raise ValueError(f"{source} has no readable config_groups.*.weights in its quantization_config") from error
-    faults = [
-        [f"{key}={scheme.get(key)!r}" for key in _REQUIRED if scheme.get(key) != _REQUIRED[key]] for scheme in schemes
-    ]
-    if all(faults):
-        found = ", ".join([f"format={config.get('format')}", *min(faults, key=len, default=[])])
-        raise ValueError(f"{source} has an unsupported quantization scheme ({found}). {_SUPPORTED}")
+def read(module: Module) -> Stored:
+    packed = module.tensor("weight_packed", (torch.int32, torch.uint8), (None, None))
+    stored = _int4(module, packed) if packed.dtype == torch.int32 else _fp4(module, packed)
+    for key, found in ("num_bits", 4), ("type", "int" if packed.dtype == torch.int32 else "float"):
+        if (stated := module.settings.anywhere(key)) and found not in stated:
+            module.refuse("weight_packed", f"has an unsupported quantization scheme ({key}={stated[0]!r}). {RUNS}")
+    return stored
 
 
-def read(checkpoint: Checkpoint, module: str) -> tuple[Tensor, Tensor]:
-    """One matrix's codes [N, K / 2] and scales [N, K / 32]."""
-    others = {"weight": "is not INT4", "weight_zero_point": "is asymmetric", "weight_g_idx": "has shuffled groups"}
-    for suffix, meaning in others.items():
-        if f"{module}.{suffix}" in checkpoint.shard_of:
-            raise ValueError(f"{module}.{suffix} exists, so this matrix {meaning}. {_SUPPORTED}")
-    words, scales = checkpoint.tensor(f"{module}.weight_packed"), checkpoint.tensor(f"{module}.weight_scale")
-    if words.dtype != torch.int32 or words.ndim != 2:
-        raise ValueError(
-            f"{module}.weight_packed is {words.dtype} {list(words.shape)}, not an int32 matrix. {_SUPPORTED}"
-        )
+def _int4(module: Module, words: Tensor) -> Stored:
     n, k = words.shape[0], words.shape[1] * 8
-    name = f"{module}.weight_shape"
-    if name in checkpoint.shard_of and (stated := checkpoint.tensor(name).tolist()) != [n, k]:
-        raise ValueError(f"{name} is {stated}, but 4-bit codes would make it {[n, k]}. {_SUPPORTED}")
-    if scales.dtype != torch.bfloat16 or scales.shape != (n, k / GROUP_SIZE):
-        raise ValueError(
-            f"{module}.weight_scale is {scales.dtype} {list(scales.shape)} for {[n, k]} values. {_SUPPORTED}"
-        )
-    if not scales.isfinite().all():
-        raise ValueError(f"{module}.weight_scale holds a NaN or an infinity; quantize the model again")
-    return words.view(torch.uint8), scales  # little-endian words put column 2i in the low nibble of byte i
+    if module.has("weight_shape"):
+        stated = module.tensor("weight_shape", (torch.int64, torch.int32), (2,)).tolist()
+        if stated[0] != n or stated[1] not in range(k - 6, k + 1, 2):
+            module.refuse("weight_shape", f"is {stated}, but 4-bit codes would make weight_packed {[n, k]}. {RUNS}")
+        k = stated[1]
+    scales = module.tensor("weight_scale", formats.SCALE_DTYPES[formats.INT4])
+    scales = (
+        scales.reshape(1, 1).expand(n, 1) if scales.numel() == 1 else module.tensor("weight_scale", shape=(n, None))
+    )
+    codes = modules.word_bytes(words)[:, : k // 2]
+    return modules.int4(module, codes, "weight_scale", scales, _zeros(module, *scales.shape), "weight_g_idx")
+
+
+def _zeros(module: Module, n: int, groups: int) -> Tensor | None:
+    if not module.has("weight_zero_point") and module.settings.anywhere("symmetric") != [False]:
+        return None
+    if module.tensor("weight_zero_point", (torch.int32, torch.int8)).dtype == torch.int8:  # older files: signed
+        return (module.tensor("weight_zero_point", shape=(n, groups)) + formats.ZERO_CODE).to(torch.uint8)
+    return modules.nibbles(module.tensor("weight_zero_point", shape=(-(-n // 8), groups)).T).T[:n]
+
+
+def _fp4(module: Module, codes: Tensor) -> Stored:
+    if module.tensor("weight_scale").element_size() != 1:
+        module.refuse("weight_packed", f"is FP4, but weight_scale is neither E8M0 nor E4M3. {RUNS}")
+    scales = module.tensor("weight_scale", (torch.uint8, torch.float8_e8m0fnu, torch.float8_e4m3fn))
+    if scales.dtype != torch.float8_e4m3fn:
+        return modules.fp4(module, codes, "weight_scale", scales)
+    if not (multiplier := 1 / module.number("weight_global_scale")).isfinite():
+        module.refuse("weight_global_scale", f"is zero, or nearly, and the weights are divided by it; {DAMAGED}")
+    return modules.fp4(module, codes, "weight_scale", scales, multiplier)

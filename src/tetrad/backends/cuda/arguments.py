@@ -12,7 +12,7 @@ class Arguments(struct.Struct):
 
 
 _TOP_K = "2P 4i"  # ids, expert_map; wide, known, experts, top_k
-_GEMM = "3P Q 2I 4i"  # x, weights, out; expert_bytes; x_stride, out_stride; n, k, top_k, has_bias
+_GEMM = "3P Q 2I 4i"  # x, weights, out; expert_bytes; x_stride, out_stride; n, k, top_k, bias_offset
 
 PLAN = Arguments("Plan", "32i")
 CHUNK = Arguments("Chunk", "4i")
@@ -21,3 +21,4 @@ BLOCKS = Arguments("BlocksArgs", "4P 5i")
 SORT = Arguments("SortArgs", f"{_TOP_K} 4P 3i")
 COMBINE = Arguments("CombineArgs", f"{_TOP_K} 3P 2i")
 GEMM = Arguments("GemmArgs", f"{_GEMM} {_GEMM} 2P 2i 3f")
+DENSE = Arguments("DenseArgs", f"{_GEMM} {_GEMM} 2P 2i 3f 2P 4i")

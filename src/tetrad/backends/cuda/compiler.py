@@ -45,6 +45,8 @@ def build(program: Program, arch: str) -> Binary:
     """The program's binary for an NVRTC architecture such as "sm_90a", from the cache if it is there."""
     version = nvrtc_version()
     options = [f"--gpu-architecture={arch}", "--std=c++20", "--device-as-default-execution-space", "--ptxas-options=-v"]
+    if version >= (12, 4):
+        options.append("--minimal")  # leaves out textures and the device runtime, which take time to parse
     if version >= (12, 9):
         options.append("--no-cache")  # NVRTC's own cache starts the driver, and a hit in it has no log
     key = hashlib.sha256(json.dumps([version, options, program.source, program.headers]).encode()).hexdigest()

@@ -2,23 +2,25 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from tetrad import layouts
 from tetrad.backends import Gemm, Layer
-from tetrad.backends.cuda import arguments, programs
+from tetrad.backends.cuda import arguments, programs, tiling
+from tetrad.backends.cuda.compiler import Program
+from tetrad.formats import Scheme
 from tetrad.repeats import Repeat
-from tetrad.routing import INDEXED, MASKED, TopK
+from tetrad.routing import DENSE, INDEXED, MASKED, TopK
 
 if TYPE_CHECKING:
     from tetrad.backends.cuda.driver import Device, Launch
 
 _GEMM_THREADS = 384
-_COMBINE_THREADS = 128
+_COMBINE_THREADS = _SUM_THREADS = 128
 _NO_SECOND_GEMM = (0,) * 10
 
 
@@ -26,10 +28,11 @@ class Wgmma:
     def __init__(self, device: "Device", sms: int) -> None:
         self._device, self._sms = device, sms
         self._small_kernel = functools.cache(lambda name: device.load(programs.routing(), name))
-        self._gemm_kernel = functools.cache(self._load_gemm)
+        self._block_kernel = functools.cache(self._load_block)
+        self._sum_kernel = functools.cache(lambda *kind: device.load(programs.dense(*kind), "sum_partials"))
 
-    def _load_gemm(self, activation: str | None = None, gated: bool = False) -> "Launch":
-        program = programs.gemm(activation, gated)
+    def _load_block(self, make: Callable[..., Program], *kind: Any) -> "Launch":
+        program = make(*kind)
         self._device.prepare(program, programs.routing())
         return self._device.load(program, program.name, programs.GEMM_SHARED_BYTES)
 
@@ -43,13 +46,18 @@ class Wgmma:
         self._small_kernel("sort_routes")(*_sort_grid(ids.numel(), experts), argument)
 
     def gemm(self, gemm: Gemm, x: Tensor, routing: Sequence[Tensor], out: Tensor) -> Repeat:
-        kernel, plan_blocks, routes = self._gemm_kernel(), self._small_kernel("plan_blocks"), out.shape[0]
+        if gemm.k % 8:
+            return _padding(self.gemm(gemm._replace(k=_whole_vectors(gemm.k)), _padded(x), routing, out), False)
+        if gemm.form == DENSE:
+            return self._dense(gemm, x, routing, out)
+        kernel, routes = self._block_kernel(programs.gemm, gemm.scheme, x.dtype), out.shape[0]
+        plan_blocks = self._small_kernel("plan_blocks")
         slots = min(routing[0].numel(), routing[1].numel() * gemm.block_m) if gemm.form == INDEXED else routes
         blocks = -(-slots // gemm.block_m)
         plan_bytes = _plan_bytes(gemm.experts if gemm.form == MASKED else blocks, slots)
         threads = _threads(max(2 * gemm.experts, blocks // 4))  # each expert may be followed by a run of padding
         sizes = blocks, gemm.block_m, slots, routes, gemm.experts
-        facts = *_gemm_facts(gemm.n, gemm.k, False, x.stride(0), out.stride(0), gemm.top_k), *_NO_SECOND_GEMM
+        facts = _single_gemm_facts(gemm, x, out)
 
         def call(*tensors: Tensor) -> None:
             x, data, *given, out = map(Tensor.data_ptr, tensors)
@@ -67,14 +75,40 @@ class Wgmma:
 
         return call
 
+    def _dense(self, gemm: Gemm, x: Tensor, bias: Sequence[Tensor], out: Tensor) -> Repeat:
+        kernel, tokens = self._block_kernel(programs.dense, gemm.scheme, x.dtype), x.shape[0]
+        way = tiling.choose(tokens, gemm.n, gemm.k, self._sms, gemm.invariant)
+        facts = *_single_gemm_facts(gemm, x, out), 0, 0, tokens, 0, 0, 0, 0
+        rest = any(each.dtype == torch.float32 for each in bias), way.width, way.split, way.share
+        sum_partials, partial_bytes = self._sum_kernel(gemm.scheme, x.dtype), way.partial_bytes
+        sum_blocks = -(-tokens * -(-gemm.n // 4) // _SUM_THREADS)
+
+        def call(*tensors: Tensor) -> None:
+            x, data, *bias, out = map(Tensor.data_ptr, tensors)
+            partials = partial_bytes and self._device.allocate(partial_bytes)
+            try:
+                argument = arguments.DENSE.pack(x, data, out, *facts, sum(bias), partials, *rest)
+                kernel(way.blocks, _GEMM_THREADS, argument)
+                if partials:
+                    sum_partials(sum_blocks, _SUM_THREADS, argument)
+            finally:
+                if partials:
+                    self._device.free(partials)
+
+        return call
+
     def layer(self, layer: Layer, x: Tensor, routing: TopK | None, out: Tensor) -> Repeat:
-        activation, experts, tokens = layer.activation, layer.experts, x.shape[0]
-        kernel = self._gemm_kernel(activation.name, activation.gated)
+        layer = layer._replace(intermediate=_whole_vectors(layer.intermediate))  # the packed padding computes zeros
+        if layer.hidden % 8 or layer.gathered % 8:
+            wider = layer._replace(hidden=_whole_vectors(layer.hidden), gathered=_whole_vectors(layer.gathered))
+            return _padding(self.layer(wider, _padded(x), routing, _padded(out)), True)
+        activation, experts, tokens = layer.activation, layer.experts, out.shape[0]
+        kernel = self._block_kernel(programs.layer, layer.scheme, x.dtype, activation.name, activation.gated)
         top_k = routing.ids.shape[1] if routing else 1
         routes, (gate_up_shape, down_shape) = tokens * top_k, layer.gemms()
-        first = _gemm_facts(*gate_up_shape, x.stride(0), layer.intermediate, top_k)
+        first = _gemm_facts(layer.scheme, *gate_up_shape, x.stride(0), layer.intermediate, routes // x.shape[0])
         y_stride = layer.hidden if routing else out.stride(0)
-        second = _gemm_facts(*down_shape, layer.intermediate, y_stride, 1)
+        second = _gemm_facts(layer.scheme, *down_shape, layer.intermediate, y_stride, 1)
         rest = routes, not layer.invariant, activation.limit, activation.alpha, activation.beta
         # Scratch holds the plan and the intermediate; in the top-k form, then the sorted routes and down's results.
         sizes = _plan_bytes(experts, routes), routes * layer.intermediate * 2, routes * 4, routes * layer.hidden * 2
@@ -97,7 +131,7 @@ class Wgmma:
             return masked
 
         facts, vectors = _top_k_facts(routing, experts), (layer.hidden // 8, out.stride(0) // 8)
-        sort, combine = self._small_kernel("sort_routes"), self._small_kernel("combine")
+        sort, combine = self._small_kernel("sort_routes"), self._small_kernel(f"combine_{programs.ELEMENTS[x.dtype]}")
         sort_blocks, sort_threads = _sort_grid(routes, experts)
         combine_blocks = tokens * -(-vectors[0] // _COMBINE_THREADS)
 
@@ -128,6 +162,28 @@ class Wgmma:
         )
 
 
+def _whole_vectors(columns: int) -> int:
+    return -(-columns // 8) * 8
+
+
+def _padded(rows: Tensor) -> Tensor:
+    result = rows.new_zeros(*rows.shape[:-1], _whole_vectors(rows.shape[-1]))
+    result[..., : rows.shape[-1]] = rows.detach()
+    return result
+
+
+def _padding(call: Repeat, out_too: bool) -> Repeat:
+    """The kernels move 8 values at a time. Other widths, which only whole-row scales allow, go through a copy."""
+
+    def padded_call(x: Tensor, *others: Any) -> None:
+        *middle, out = others
+        call(_padded(x), *middle, wide := _padded(out) if out_too else out)
+        if out_too:
+            out.detach().copy_(wide[..., : out.shape[-1]])
+
+    return padded_call
+
+
 def _sort_grid(routes: int, experts: int) -> tuple[int, int]:
     # A block places 32 routes at a time, so more blocks are faster, until their counting of all routes fills L2.
     return max(min(-(-routes // 256), 64), 1), _threads(max(experts, min(routes, 256), routes // 8))
@@ -152,6 +208,13 @@ def _top_k_facts(top_k: TopK, experts: int) -> tuple[int, ...]:
     return ids.dtype == torch.int64, experts if expert_map is None else expert_map.numel(), experts, ids.shape[1]
 
 
-def _gemm_facts(n: int, k: int, has_bias: bool, x_stride: int, out_stride: int, top_k: int) -> tuple[int, ...]:
+def _gemm_facts(
+    scheme: Scheme, n: int, k: int, has_bias: bool, x_stride: int, out_stride: int, top_k: int
+) -> tuple[int, ...]:
     """The fields of a Gemm struct that follow its pointers."""
-    return layouts.expert_bytes(n, k, has_bias), x_stride * 2, out_stride * 2, n, k, top_k, has_bias
+    _, factors, global_scales, bias = parts = layouts.expert_parts(scheme, n, k, has_bias)
+    return sum(parts), x_stride * 2, out_stride * 2, n, k, top_k, bias and factors + global_scales
+
+
+def _single_gemm_facts(gemm: Gemm, x: Tensor, out: Tensor) -> tuple[int, ...]:
+    return *_gemm_facts(gemm.scheme, gemm.n, gemm.k, False, x.stride(0), out.stride(0), gemm.top_k), *_NO_SECOND_GEMM

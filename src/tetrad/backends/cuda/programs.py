@@ -1,15 +1,22 @@
 """Every translation unit that the launchers can ask for. None depends on a shape or a token count."""
 
 import functools
+from collections.abc import Iterable
 from importlib import resources
 
+import torch
+
+from tetrad import layouts
 from tetrad.activations import FORMULAS
 from tetrad.backends.cuda import arguments
 from tetrad.backends.cuda.compiler import Program
+from tetrad.formats import GROUP_SIZES, Scheme
 
 ARCH = "sm_90a"
 MAX_WIDTH = 128
+MAX_SPLIT_TOKENS = 192
 GEMM_SHARED_BYTES = 227 * 1024
+ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}  # PTX's names
 
 
 def _wgmma(width: int) -> str:
@@ -19,8 +26,8 @@ def _wgmma(width: int) -> str:
     a = ",".join(f"%{count + i}" for i in range(4))
     return (
         f"template <> DEV void wgmma<{width}>(float* d, const u32 (&a)[4], u64 b, bool add) {{ asm volatile("
-        f'"{{.reg .pred p; setp.ne.u32 p, %{count + 5}, 0; wgmma.mma_async.sync.aligned.m64n{width}k16.f32.bf16.bf16 '
-        f'{{{accumulators}}}, {{{a}}}, %{count + 4}, p, 1, 1, 0;}}" : {outputs} : '
+        f'"{{.reg .pred p; setp.ne.u32 p, %{count + 5}, 0; wgmma.mma_async.sync.aligned.m64n{width}k16.f32." '
+        f'ELEMENT "." ELEMENT " {{{accumulators}}}, {{{a}}}, %{count + 4}, p, 1, 1, 0;}}" : {outputs} : '
         '"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((u32)add)); }\n'
     )
 
@@ -45,20 +52,44 @@ def routing() -> Program:
     return Program("routing", f'#include "combine.cuh"\n{sizes}', headers())
 
 
-def gemm(activation: str | None = None, gated: bool = False) -> Program:
-    """One GEMM, or with an activation the two GEMMs of a layer."""
-    name = f"layer_{activation}{'' if gated else '_ungated'}" if activation else "gemm"
+def _block(
+    kind: str, scheme: Scheme, dtype: torch.dtype, header: str, struct: arguments.Arguments, call: str
+) -> Program:
+    """A program around block.cuh. Its kernel has the program's name."""
+    name = f"{kind}_{scheme.name}_{ELEMENTS[dtype]}"
+    flags = {format.upper(): format == scheme.format for format in GROUP_SIZES}
+    flags |= {"ZEROS": scheme.zeros, "FP16_SCALES": scheme.fp16_scales, "FP16": dtype == torch.float16}
     source = (
-        f'#include "gemm.cuh"\n{_sizes(arguments.GEMM)}'
+        f'#define ELEMENT "{ELEMENTS[dtype]}"\n'
+        f"constexpr bool {', '.join(f'{flag} = {int(value)}' for flag, value in flags.items())};\n"
+        f"constexpr int GROUP = {scheme.group};\n"
+        f'#include "{header}"\n{_sizes(struct)}'
         f"static_assert(sizeof(Shared) <= {GEMM_SHARED_BYTES} && MAX_WIDTH == {MAX_WIDTH});\n"
-        f'extern "C" __global__ void __launch_bounds__(GEMM_THREADS, 1) {name}(const __grid_constant__ GemmArgs args) '
-        f"{{ run_gemms<{2 if activation else 1}, {activation or 'identity'}, {str(gated).lower()}>(args); }}\n"
+        f"static_assert(MAX_SPLIT_TOKENS == {MAX_SPLIT_TOKENS} && PIECE_BYTES == {layouts.piece_bytes(scheme)});\n"
+        f'extern "C" __global__ void __launch_bounds__(GEMM_THREADS, 1) {name}'
+        f"(const __grid_constant__ {struct.name} args) {{ {call}(args); }}\n"
     )
     return Program(name, source, headers())
 
 
-def everything(only_activation: str | None = None) -> list[Program]:
+def gemm(scheme: Scheme, dtype: torch.dtype) -> Program:
+    return _block("gemm", scheme, dtype, "gemm.cuh", arguments.GEMM, "run_gemms<1, identity, false>")
+
+
+def layer(scheme: Scheme, dtype: torch.dtype, activation: str, gated: bool) -> Program:
+    kind, call = f"layer_{activation}{'_ungated' * (not gated)}", f"run_gemms<2, {activation}, {str(gated).lower()}>"
+    return _block(kind, scheme, dtype, "gemm.cuh", arguments.GEMM, call)
+
+
+def dense(scheme: Scheme, dtype: torch.dtype) -> Program:
+    return _block("dense", scheme, dtype, "dense.cuh", arguments.DENSE, "run_dense")
+
+
+def everything(schemes: Iterable[Scheme], dtype: torch.dtype, only_activation: str | None = None) -> list[Program]:
+    """All that weights of these schemes can need, with activations of one type."""
     names = [only_activation] if only_activation else list(FORMULAS)
-    gated = [gemm(name, gated=True) for name in names]
-    ungated = [gemm(name) for name in names if FORMULAS[name].up is None]
-    return [routing(), gemm(), *gated, *ungated]
+    layers = [(name, gated) for name in names for gated in (True, False) if gated or FORMULAS[name].up is None]
+    found = [routing()]
+    for scheme in schemes:
+        found += [gemm(scheme, dtype), dense(scheme, dtype), *(layer(scheme, dtype, *each) for each in layers)]
+    return found

@@ -13,12 +13,8 @@ struct CombineArgs {
   int vectors, out_stride;  // a row's length and out's row stride, in units of 8 features
 };
 
-DEV void add_pair(float* sum, u32 pair, float weight) {
-  sum[0] = fmaf(__uint_as_float(pair << 16), weight, sum[0]);
-  sum[1] = fmaf(__uint_as_float(pair & 0xffff0000), weight, sum[1]);
-}
-
-extern "C" __global__ void __launch_bounds__(COMBINE_THREADS, 8) combine(const CombineArgs args) {
+template <bool HALF>
+DEV void combine(const CombineArgs& args) {
   const int blocks = ceil_div(args.vectors, COMBINE_THREADS), top_k = args.top_k.top_k, lane = threadIdx.x % 32;
   const int token = blockIdx.x / blocks, vector = blockIdx.x % blocks * COMBINE_THREADS + threadIdx.x;
   // The routing was final before sort_routes let the GEMM start, so it can be read while the GEMM drains.
@@ -37,11 +33,18 @@ extern "C" __global__ void __launch_bounds__(COMBINE_THREADS, 8) combine(const C
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; ++i) {
       const float weight = __shfl_sync(ALL_LANES, used ? given : 0.f, base + i);
-      add_pair(sum, rows[i].x, weight), add_pair(sum + 2, rows[i].y, weight);
-      add_pair(sum + 4, rows[i].z, weight), add_pair(sum + 6, rows[i].w, weight);
+#pragma unroll
+      for (int f = 0; f < 8; ++f) sum[f] = fmaf(widen<HALF>(word(rows[i], f / 2), f % 2), weight, sum[f]);
     }
   }
-  if (vector < args.vectors)
-    args.out[(u64)token * args.out_stride + vector] = {round_pair(sum[0], sum[1]), round_pair(sum[2], sum[3]),
-                                                       round_pair(sum[4], sum[5]), round_pair(sum[6], sum[7])};
+  auto pair = [&](int i) { return round_pair<HALF>(sum[2 * i], sum[2 * i + 1]); };
+  if (vector < args.vectors) args.out[(u64)token * args.out_stride + vector] = {pair(0), pair(1), pair(2), pair(3)};
+}
+
+extern "C" __global__ void __launch_bounds__(COMBINE_THREADS, 8) combine_bf16(const CombineArgs args) {
+  combine<false>(args);
+}
+
+extern "C" __global__ void __launch_bounds__(COMBINE_THREADS, 8) combine_f16(const CombineArgs args) {
+  combine<true>(args);
 }

@@ -7,7 +7,7 @@
 // A quarter tile has one slab, and its sum ends up in both accumulators.
 DEV void reduce_split(Accumulators& acc, const Ring& ring, int group, int split, int width) {
   constexpr int EIGHTS = MAX_SPLIT_TOKENS / 2 / 8;
-  float4* parts = (float4*)(shared_memory().ring + ring.begin + STAGE_WEIGHTS) + threadIdx.x % 128;
+  float4* parts = (float4*)(shared_memory().ring + ring.begin + STAGE_TOKENS) + threadIdx.x % 128;
   sync_threads_named<CONSUMER_THREADS>();
   if (group == 1) {
 #pragma unroll
@@ -37,22 +37,24 @@ DEV void reduce_split(Accumulators& acc, const Ring& ring, int group, int split,
 
 // A thread's four rows of a tile.
 struct Rows {
-  int first;
+  u32 first;
   u32 live;  // bit i: row first + i is in the matrix and in the tile
-  float2 factors;
+  Factors factors;
   float4 bias;
 
-  // Made before the main loop, which hides the loads.
-  DEV Rows(const Gemm& gemm, const float* trailer, int slab, int split) {
-    factors = ((const float2*)trailer)[threadIdx.x % 16];
-    move_to(gemm, trailer, slab, split);
+  // Called before the main loop, which hides the loads.
+  DEV void move_to(const Gemm& gemm, const char* expert_factors, u32 slab, int split) {
+    first = slab / 2 * PANEL_ROWS + threadIdx.x % 128 / 4 * 4;
+    live = (1 << min(max(gemm.n - (int)first, 0), 4)) - 1 & (split == 4 ? 3 << slab % 2 * 2 : 15);
+    factors.load(expert_factors, live ? first : 0);
+    bias = gemm.bias_offset && live ? *(const float4*)(expert_factors + (gemm.bias_offset + first * 4)) : float4{};
+    __syncwarp();
   }
 
-  DEV void move_to(const Gemm& gemm, const float* trailer, u32 slab, int split) {
-    first = slab / 2 * PANEL_ROWS + threadIdx.x % 128 / 4 * 4;
-    live = (1 << min(max(gemm.n - first, 0), 4)) - 1 & (split == 4 ? 3 << slab % 2 * 2 : 15);
-    bias = gemm.has_bias && live ? *(const float4*)(trailer + 32 + first) : float4{};
-    __syncwarp();
+  // The results for one token, which is accumulator i of the even rows.
+  DEV float4 results(const Accumulators& acc, int i) const {
+    return {fmaf(acc[0][i], factors.of(0), bias.x), fmaf(acc[0][i + 2], factors.of(1), bias.y),
+            fmaf(acc[1][i], factors.of(2), bias.z), fmaf(acc[1][i + 2], factors.of(3), bias.w)};
   }
 };
 
@@ -63,11 +65,12 @@ DEV void store(const Accumulators& acc, const Rows& rows, const Routes& routes, 
   constexpr int FEATURES = GATED ? 2 : 4;
   char* out = gemm.out + rows.first / 4 * FEATURES * 2;
   const u32 stride = gemm.out_stride, limit = rows.live ? args.routes : 0;
+  const u32 token = (WIDTH > 32 ? lane_index() : threadIdx.x) % 4 * 2;  // hoisted, what follows from it would spill
   u32 to_rows[WIDTH / 4];
   auto fetch_rows = [&](int from, int to) {  // well ahead of their use: a shuffle queues behind the stores
 #pragma unroll
     for (int i = from * 2; i < min(to, WIDTH / 8) * 2; ++i)
-      pin(to_rows[i] = routes.get(i / 2, threadIdx.x % 4 * 2 + i % 2));
+      pin(to_rows[i] = routes.get(i / 2, token + i % 2));
   };
   fetch_rows(0, 2);
 #pragma unroll
@@ -77,12 +80,12 @@ DEV void store(const Accumulators& acc, const Rows& rows, const Routes& routes, 
     if (j % 4 == 2) fetch_rows(j + 4, j + 8);
 #pragma unroll
     for (int t = 0; t < 2; ++t) {
-      const u32 i = j * 4 + t, row = to_rows[j * 2 + t];
-      float v[4] = {fmaf(acc[0][i], rows.factors.x, rows.bias.x), fmaf(acc[0][i + 2], rows.factors.y, rows.bias.y),
-                    fmaf(acc[1][i], rows.factors.x, rows.bias.z), fmaf(acc[1][i + 2], rows.factors.y, rows.bias.w)};
+      const u32 row = to_rows[j * 2 + t];
+      const float4 results = rows.results(acc, j * 4 + t);
+      float v[4] = {results.x, results.y, results.z, results.w};
 #pragma unroll
       for (int f = 0; f < FEATURES; ++f) v[f] = activate<Activation, GATED>(v + f * (4 / FEATURES), args.constants);
-      const uint2 rounded = {round_pair(v[0], v[1]), round_pair(v[2], v[3])};
+      const uint2 rounded = {round_pair<FP16>(v[0], v[1]), round_pair<FP16>(v[2], v[3])};
       char* to = row_address(out, row, stride);
       if constexpr (VECTOR && GATED) {
         store_if(row < limit, to, rounded.x);

@@ -13,11 +13,13 @@ DEV void load_weights(LoaderRing& ring, const Gemm& gemm, const Item& item, bool
   constexpr int COPIES = SPLIT == 4 ? 4 : 2, BYTES = STAGE_WEIGHTS / COPIES, LEVEL_BYTES = 2 * PIECE_BYTES;
   const u64 policy = shared ? policy_evict_normal() : policy_evict_first();
   const u32 panel_bytes = gemm.depth() * LEVEL_BYTES, bytes = stage_bytes(item.width(), SPLIT);
-  for (u32 slab = item.slab; slab < item.end_slab; slab += 4 / SPLIT) {
+  const int pieces = min(gemm.depth() - item.skipped, item.steps * SPLIT);
+  for (u32 slab = item.slab; slab < item.end_slab; slab += tile_slabs(SPLIT)) {
     const char* from = gemm.expert(item.expert) + (u64)(slab / 2) * panel_bytes + slab % 2 * PIECE_BYTES;
+    from += (u32)item.skipped * LEVEL_BYTES;
     const u32 next_panel = slab + 2 < item.end_slab ? panel_bytes : 0;
 #pragma unroll 1
-    for (int left = gemm.depth(); left > 0; left -= SPLIT, from += SPLIT * LEVEL_BYTES) {
+    for (int left = pieces; left > 0; left -= SPLIT, from += SPLIT * LEVEL_BYTES) {
       ring.acquire(bytes);
       if (ring.index == SLOW_START * Ring::ONE && item.gemm == 0) barrier_wait(Ring::barriers(0).landed, 0);
       if (elect_lane()) {
@@ -34,15 +36,21 @@ DEV void load_weights(LoaderRing& ring, const Gemm& gemm, const Item& item, bool
   }
 }
 
+DEV void load_weights(LoaderRing& ring, const Gemm& gemm, const Item& item, bool shared) {
+  if (item.split == 1) load_weights<1>(ring, gemm, item, shared);
+  else if (item.split == 2) load_weights<2>(ring, gemm, item, shared);
+  else load_weights<4>(ring, gemm, item, shared);
+}
+
 // Eight threads copy 64 columns of a token. Columns past K become zeros. So do the tokens that fill up the width,
 // because zeros draw less power, and power sets the clock.
 template <int WIDTH>
 DEV void gather(Ring& ring, const Item& item, const Gemm& gemm, const u32 (&rows)[WIDTHS]) {
   const u32 thread = threadIdx.x % GATHER_THREADS, token = thread / 8, split = item.split;
-  const u32 swizzled = STAGE_WEIGHTS + token * 128 + (thread % 8 ^ token) * 16;
-  const int last = (item.steps * split - 1) * PIECE_COLUMNS, mine = gemm.k - thread % 8 * 8;
+  const u32 swizzled = STAGE_TOKENS + token * 128 + (thread % 8 ^ token) * 16;
+  const int last = (item.skipped + item.steps * split - 1) * PIECE_COLUMNS, mine = gemm.k - thread % 8 * 8;
   const int mine_in_last_row = WIDTH - 8 + token < item.count ? mine : 0;
-  int stages = item.stages, k = 0;
+  int stages = item.stages, k = item.skipped * PIECE_COLUMNS;
 #pragma unroll 1
   do {
     ring.advance(stage_bytes(WIDTH, split));

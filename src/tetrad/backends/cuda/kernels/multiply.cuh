@@ -1,32 +1,31 @@
 // The main loop: a consumer warpgroup decodes two pieces per stage in registers and multiplies them by the tokens.
 #pragma once
-#include "decode.cuh"
 #include "pipeline.cuh"
 #include "wgmma.cuh"
 
 // [slab][8 tokens * 4 + row parity * 2 + token parity]. A tile of any width uses the front of the same registers.
 using Accumulators = float[2][MAX_WIDTH / 2];
 
-DEV u32 word(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
-
 // wgmma's descriptor for token rows of 128 swizzled bytes, 1024 bytes per 8 rows.
 DEV u64 token_descriptor(u32 address) { return 1ull << 62 | 64ull << 32 | address / 16; }
 
-constexpr int MMA_WIDTH = 8;  // up to here the decode is the limit, and mma.sync gets in its way less than wgmma
-constexpr int STREAMED = 64;  // up to here, leaving the main loop costs as much as a tile of short K
+constexpr int MMA_WIDTH = 8;  // here the decode is the limit, and mma.sync gets in its way less than wgmma
+// Up to here, leaving the main loop costs as much as a tile of short K. The longest decodes leave too few registers.
+constexpr int STREAMED = FP16_SCALES && !FP16 ? 32 : 64;
 
 // Where a thread finds its operands in a stage.
 struct Operands {
-  u32 codes, scales;  // of its first piece
-  u32 tokens[2];      // [slab]
+  u32 codes, scales, zeros;  // of its first piece
+  u32 tokens[2];             // [slab]
 
   DEV Operands(u32 group, u32 split, u32 width) {
     pin(split);  // or this is computed for all 16 widths ahead of the loop over tiles, and spills
     codes = group * 2 * PIECE_BYTES + threadIdx.x % 128 * 16;
-    scales = group * 2 * PIECE_BYTES + PIECE_CODES + threadIdx.x % 128 / 4 * 16;
+    scales = group * 2 * PIECE_BYTES + PIECE_CODES + threadIdx.x % 128 / 4 * QUAD_SCALES;
+    zeros = group * 2 * PIECE_BYTES + PIECE_CODES + 32 * QUAD_SCALES + threadIdx.x % 128 / 4 * QUAD_ZEROS;
 #pragma unroll
     for (u32 slab = 0; slab < 2; ++slab)
-      tokens[slab] = STAGE_WEIGHTS + (group * 2 + (width * 4 <= MAX_SPLIT_TOKENS ? slab : 0)) * split / 4 * width * 256;
+      tokens[slab] = STAGE_TOKENS + (group * 2 + (width * 4 <= MAX_SPLIT_TOKENS ? slab : 0)) * split / 4 * width * 256;
   }
 };
 
@@ -45,14 +44,15 @@ DEV void multiply_wgmma(Accumulators& acc, Ring& ring, int group, int split, int
   do {
     ring.advance(stage_bytes(WIDTH, split));
     barrier_wait(ring.full(), ring.parity());
-    uint4 scales[2], codes[2][2];  // [slab], [64 columns][slab]
+    Groups<1> groups[2];  // [slab]
+    uint4 codes[2][2];    // [64 columns][slab]
     u64 tokens[2];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const u32 piece = ring.address() + i % 2 * PIECE_BYTES;
-      if (i < 2) scales[i] = load_shared<uint4>(piece + mine.scales);
+      if (i < 2) groups[i].load(piece + mine.scales, piece + mine.zeros, 0);
       if (i < 2) pin(tokens[i] = token_descriptor(ring.address() + mine.tokens[i]));
-      codes[i / 2][i % 2] = load_shared<uint4>(piece + mine.codes + i / 2 * (PIECE_CODES / 2));
+      codes[i / 2][i % 2] = load_shared<16>(piece + mine.codes + i / 2 * (PIECE_CODES / 2));
     }
 #pragma unroll
     for (int first = 0; first < 16; first += BATCH) {
@@ -60,7 +60,7 @@ DEV void multiply_wgmma(Accumulators& acc, Ring& ring, int group, int split, int
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         const int k = (first + i) / 2, slab = i % 2;
-        decode_int4(word(codes[k / 4][slab], k % 4), word(scales[slab], k / 2), a[i]);
+        groups[slab].decode(word(codes[k / 4][slab], k % 4), k, a[i]);
 #pragma unroll
         for (u32& part : a[i]) pin(part);
       }
@@ -83,36 +83,34 @@ DEV void multiply_wgmma(Accumulators& acc, Ring& ring, int group, int split, int
 }
 
 // Each half of a stage is read from shared memory while the half before it is decoded and multiplied.
-template <int WIDTH, bool QUARTER, class StoreTile>
+template <bool QUARTER, class StoreTile>
 DEV void multiply_mma(Accumulators& acc, Ring& ring, int group, int split, int steps, int stages,
                       StoreTile store_tile) {
+  constexpr int WIDTH = MMA_WIDTH;
   const Operands mine(group, split, WIDTH);
   const u32 token = threadIdx.x % 8, swizzled = token * 128 + (threadIdx.x % 32 / 8 ^ token) * 16;
-  struct { uint4 codes, tokens[WIDTH / 8][2]; uint2 scales; } held[2][2];  // [half][slab]; tokens by 32 columns
+  struct { uint4 codes, tokens[2]; Groups<2> groups; } held[2][2];  // [half][slab]; tokens by 32 columns
 
   auto read = [&](int half) {
 #pragma unroll
     for (int slab = 0; slab < 2; ++slab) {
       const u32 piece = ring.address() + slab * PIECE_BYTES;
       const u32 tokens = ring.address() + mine.tokens[slab] + half * WIDTH * 128;
-      held[half][slab].codes = load_shared<uint4>(piece + mine.codes + half * (PIECE_CODES / 2));
-      held[half][slab].scales = load_shared<uint2>(piece + mine.scales + half * 8);
+      held[half][slab].codes = load_shared<16>(piece + mine.codes + half * (PIECE_CODES / 2));
+      held[half][slab].groups.load(piece + mine.scales, piece + mine.zeros, half);
 #pragma unroll
-      for (int i = 0; i < (QUARTER || slab == 0 ? WIDTH / 4 : 0); ++i)
-        held[half][slab].tokens[i / 2][i % 2] = load_matrices(tokens + i / 2 * 1024 + (swizzled ^ i % 2 * 64));
+      for (int i = 0; i < (QUARTER || slab == 0 ? 2 : 0); ++i)
+        held[half][slab].tokens[i] = load_matrices(tokens + (swizzled ^ i * 64));
     }
   };
   auto multiply_half = [&](int half) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int k = i / 2, slab = i % 2;
-      const auto& operands = held[half][slab];
-      const auto& tokens = held[half][QUARTER ? slab : 0].tokens;
+      const uint4& tokens = held[half][QUARTER ? slab : 0].tokens[k / 2];
       u32 a[4];
-      decode_int4(word(operands.codes, k), k < 2 ? operands.scales.x : operands.scales.y, a);
-#pragma unroll
-      for (int j = 0; j < WIDTH / 8; ++j)
-        mma(acc[slab] + j * 4, a, word(tokens[j][k / 2], k % 2 * 2), word(tokens[j][k / 2], k % 2 * 2 + 1));
+      held[half][slab].groups.decode(word(held[half][slab].codes, k), k, a);
+      mma(acc[slab], a, word(tokens, k % 2 * 2), word(tokens, k % 2 * 2 + 1));
     }
   };
   auto clear = [&] {
@@ -136,4 +134,12 @@ DEV void multiply_mma(Accumulators& acc, Ring& ring, int group, int split, int s
     warp_arrive(finished, stages > 0);
     if (step == steps && stages > 0) store_tile(), clear(), step = 0;
   } while (stages > 0);
+}
+
+// A quarter tile is never streamed.
+template <int WIDTH, class StoreTile>
+DEV void multiply(Accumulators& acc, Ring& ring, int group, int split, int steps, int stages, StoreTile store_tile) {
+  if constexpr (WIDTH > MMA_WIDTH) multiply_wgmma<WIDTH>(acc, ring, group, split, steps, stages, store_tile);
+  else if (split < 4) multiply_mma<false>(acc, ring, group, split, steps, stages, store_tile);
+  else multiply_mma<true>(acc, ring, group, 4, stages, stages, [] {});
 }

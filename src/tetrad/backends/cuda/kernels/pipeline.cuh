@@ -1,10 +1,8 @@
 // What the roles of the GEMM kernel share: its arguments, its shared memory, and the two queues in it.
 #pragma once
 #include "activations.cuh"
+#include "decode.cuh"
 #include "plan.cuh"
-
-// Packed weights (layouts.py). A panel is two slabs of 64 rows; a piece is 128 columns of a slab.
-constexpr int PIECE_CODES = 4096, PIECE_BYTES = PIECE_CODES + 512, PANEL_ROWS = 128, PIECE_COLUMNS = 128;
 
 struct Gemm {
   const char* x;
@@ -14,15 +12,12 @@ struct Gemm {
   u32 x_stride, out_stride;  // bytes
   int n, k;
   u32 top_k;  // route r reads row r / top_k of x, and writes row r of out
-  int has_bias;
+  u32 bias_offset;  // bytes from an expert's factors to its bias; 0: it has none
 
   DEV int panels() const { return ceil_div(n, PANEL_ROWS); }
   DEV int depth() const { return ceil_div(k, PIECE_COLUMNS); }
   DEV const char* expert(int index) const { return weights + index * expert_bytes; }
-  // After an expert's pieces: 16 copies of the factors of its even and odd rows, and from float 32 on, its bias.
-  DEV const float* trailer(int index) const {
-    return (const float*)(expert(index) + (u64)panels() * depth() * 2 * PIECE_BYTES);
-  }
+  DEV const char* factors(int index) const { return expert(index) + (u64)panels() * depth() * 2 * PIECE_BYTES; }
 };
 
 struct GemmArgs {
@@ -33,6 +28,8 @@ struct GemmArgs {
   int may_split;
   Constants constants;
 };
+
+DEV int tile_slabs(int split) { return 4 >> split / 2; }
 
 // A unit of work: one chunk times a few adjacent tiles. A tile is 4 / split slabs. A stage always holds four pieces,
 // one per accumulator of the two consumers: four slabs at one depth, two slabs at two depths, or one slab at four.
@@ -45,12 +42,13 @@ struct __align__(16) Item {
   int steps;           // stages per tile
   int slab, end_slab;  // of all its tiles
   int stages;          // of all its tiles
+  int skipped;         // pieces of K before its own; only an item of one tile has any
 
   DEV int width() const { return (count + 7) & ~7; }
-  DEV int tile_slabs() const { return 4 >> split / 2; }
 };
 
 constexpr int STAGE_WEIGHTS = 4 * PIECE_BYTES;
+constexpr int STAGE_TOKENS = (STAGE_WEIGHTS + 1023) / 1024 * 1024;  // where they start, aligned for the swizzle
 constexpr int RING_BYTES = 226 * 1024;
 constexpr int STAGES = 16;     // sets of barriers, more than the ring ever holds stages
 constexpr int ITEM_SLOTS = 2;  // items a block may hold: more would prefetch further, and balance worse
@@ -127,7 +125,7 @@ struct Routes {
 };
 
 // A stage is four pieces, then 2 * split blocks of [width tokens][64 columns] in wgmma's 128-byte swizzle.
-DEV u32 stage_bytes(int width, int split) { return STAGE_WEIGHTS + width * split * PIECE_COLUMNS * 2; }
+DEV u32 stage_bytes(int width, int split) { return STAGE_TOKENS + width * split * PIECE_COLUMNS * 2; }
 
 // A warp's position in the ring. Stages take only the bytes they need, so it holds 4 of the widest or 11 of the
 // narrowest: tiles that are bound by memory get the deepest prefetch. Every warp computes the same positions.
@@ -173,4 +171,3 @@ struct LoaderRing : Ring {
 };
 
 static_assert(RING_BYTES / STAGE_WEIGHTS < STAGES, "a stage's barriers must be free once its bytes are");
-static_assert(STAGE_WEIGHTS % 1024 == 0, "swizzled token blocks must start on 1024 bytes");

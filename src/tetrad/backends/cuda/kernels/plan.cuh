@@ -9,6 +9,8 @@ constexpr int ANY_WIDTH = WIDTHS + 1;
 
 DEV int ceil_div(int a, int b) { return (int)(((u32)a + b - 1) / b); }
 
+DEV u32 word(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
+
 DEV int warp_running_sum(int value) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {

@@ -16,18 +16,16 @@ DEV char* dynamic_shared() {
 
 DEV u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-template <class Vector> DEV Vector load_shared(u32 at);
-
-template <> DEV uint2 load_shared(u32 at) {
-  uint2 v;
-  asm volatile("ld.shared.v2.u32 {%0,%1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(at) : "memory");
-  return v;
-}
-
-template <> DEV uint4 load_shared(u32 at) {
+// Fills the front of the result.
+template <int BYTES> DEV uint4 load_shared(u32 at) {
   uint4 v;
-  asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(at) : "memory");
+  if constexpr (BYTES == 1) asm volatile("ld.shared.u8 %0, [%1];" : "=r"(v.x) : "r"(at) : "memory");
+  if constexpr (BYTES == 2) asm volatile("ld.shared.u16 %0, [%1];" : "=r"(v.x) : "r"(at) : "memory");
+  if constexpr (BYTES == 4) asm volatile("ld.shared.u32 %0, [%1];" : "=r"(v.x) : "r"(at) : "memory");
+  if constexpr (BYTES == 8) asm volatile("ld.shared.v2.u32 {%0,%1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(at) : "memory");
+  if constexpr (BYTES == 16)
+    asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(at) : "memory");
   return v;
 }
 
@@ -160,12 +158,14 @@ DEV bool elect_lane() {
 template <int COUNT> DEV void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEV void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
+#ifdef ELEMENT  // the activations' type, from programs.py
 DEV void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT ".f32 "
                "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
                : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
+#endif
 
 DEV void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEV void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -177,7 +177,14 @@ DEV void pin(u64& value) { asm volatile("" : "+l"(value)); }
 DEV void pin(float& value) { asm volatile("" : "+f"(value)); }
 DEV void pin(const char*& value) { asm volatile("" : "+l"(value)); }
 
-// Arithmetic. A u32 holds two BF16 values.
+// Arithmetic. A pair is two BF16 values, or with HALF two FP16 values.
+
+// bits & mask | set, which the compiler would make two instructions.
+DEV u32 mask_and_set(u32 bits, u32 mask, u32 set) {
+  u32 d;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(d) : "r"(bits), "r"(mask), "r"(set));
+  return d;
+}
 
 DEV u32 fma_pair(u32 a, u32 b, u32 c) {
   u32 d;
@@ -185,9 +192,17 @@ DEV u32 fma_pair(u32 a, u32 b, u32 c) {
   return d;
 }
 
-DEV u32 multiply_pair(u32 a, u32 b) {
+template <bool HALF> DEV u32 multiply_pair(u32 a, u32 b) {
   u32 d;
-  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+  if constexpr (HALF) asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+  else asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+  return d;
+}
+
+template <bool HALF> DEV u32 subtract_pair(u32 a, u32 b) {
+  u32 d;
+  if constexpr (HALF) asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+  else asm("sub.rn.bf16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
   return d;
 }
 
@@ -203,9 +218,16 @@ DEV u32 high_twice(u32 a) {
   return d;
 }
 
-DEV u32 round_pair(float low, float high) {
+template <bool HALF> DEV u32 round_pair(float low, float high) {
   u32 d;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(d) : "f"(high), "f"(low));
+  if constexpr (HALF) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(d) : "f"(high), "f"(low));
+  else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(d) : "f"(high), "f"(low));
+  return d;
+}
+
+template <bool HALF> DEV float widen(u32 pair, int which) {
+  float d = __uint_as_float(which ? pair & 0xffff0000 : pair << 16);
+  if constexpr (HALF) asm("cvt.f32.f16 %0, %1;" : "=f"(d) : "h"(u16(pair >> which * 16)));
   return d;
 }
 

@@ -49,7 +49,7 @@ DEV void schedule(const GemmArgs& args) {
   const int next_chunk = __shfl_sync(ALL_LANES, first_chunk, lane + 1);
   const int size = lane < GEMMS * LEVELS ? ((level == LEVELS - 1 ? chunks : next_chunk) - first_chunk) * items : 0;
   const int stop = warp_running_sum(size);
-  const int start = stop - size, slabs = 4 >> split / 2, end_slab = 2 * gemm.panels();
+  const int start = stop - size, slabs = tile_slabs(split), end_slab = 2 * gemm.panels();
 
   ItemQueue queue;
   for (LoaderRing ring;;) {
@@ -64,9 +64,7 @@ DEV void schedule(const GemmArgs& args) {
     const Item item = {chunk.count, chunk.first, index, chunk.expert, owner >= LEVELS, owners(split), owners(steps),
                        owners(tile * slabs), owners(min((tile + count) * slabs, end_slab)), owners(count * steps)};
     queue.push(item);
-    if (item.split == 1) load_weights<1>(ring, args.gemms[item.gemm], item, chunk.shared);
-    else if (item.split == 2) load_weights<2>(ring, args.gemms[item.gemm], item, chunk.shared);
-    else load_weights<4>(ring, args.gemms[item.gemm], item, chunk.shared);
+    load_weights(ring, args.gemms[item.gemm], item, chunk.shared);
     queue.wait_for_room();
     // Near the end, a block that still waits for the first GEMM leaves the next item to the others.
     if (owner > LEVELS) barrier_wait(ring.landed(), ring.parity());

@@ -1,0 +1,45 @@
+"""GPTQ, AutoRound and AWQ. They share their tensors' names, and differ in the axis along which codes are packed."""
+
+import torch
+from torch import Tensor
+
+from tetrad import formats
+from tetrad.checkpoints import modules
+from tetrad.checkpoints.modules import RUNS, Module, Stored
+
+_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word keeps each of its outputs
+
+
+def read(module: Module) -> Stored:
+    settings = module.settings
+    for key in "version", "format", "checkpoint_format":
+        if str(settings.get(key)).lower() in ("gemv", "gemv_fast", "llm-awq", "marlin", "bitblas"):
+            module.refuse("qweight", f"has the unsupported {key} {settings[key]!r}; use a 'gptq' or 'gemm' copy")
+    scales = module.tensor("scales", formats.SCALE_DTYPES[formats.INT4], (None, None))
+    words, zero_words = (module.tensor(suffix, (torch.int32,), (None, None)) for suffix in ("qweight", "qzeros"))
+    groups, n = scales.shape
+    if zero_words.shape[1] != -(-n // 8):
+        module.refuse("qweight", f"has {zero_words.shape[1] * 32 / n:g} bits per value, going by its qzeros. {RUNS}")
+    if (stated := module.settings.anywhere("bits")) and 4 not in stated:
+        module.refuse("qweight", f"has an unsupported quantization scheme (bits={stated[0]!r}). {RUNS}")
+    module.tensor("qzeros", shape=(groups, None))
+    if words.shape[1] * 8 == n:
+        if len(words) % 2:
+            module.refuse("qweight", f"has an odd number of inputs, {len(words)}, which Tetrad does not run")
+        codes, zeros = formats.join_nibbles(_awq_rows(words)), _awq_rows(zero_words)
+    else:
+        codes = modules.word_bytes(module.tensor("qweight", shape=(None, n)).T)
+        # Version 1 subtracts from the whole word, so a zero point of 0 borrows from its neighbour.
+        zeros = modules.nibbles(zero_words + 0x11111111 * _is_version_1(module))[:, :n].T
+    return modules.int4(module, codes, "scales", scales.T, zeros, "g_idx")
+
+
+def _awq_rows(words: Tensor) -> Tensor:
+    return modules.nibbles(words).unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1).T
+
+
+def _is_version_1(module: Module) -> bool:
+    settings = module.settings
+    if "round" in str(settings.get("quant_method")):
+        return "auto_gptq" in str(settings.get("packing_format") or settings.get("backend") or "auto_gptq")
+    return str(settings.get("checkpoint_format") or settings.get("format")).lower() != "gptq_v2"

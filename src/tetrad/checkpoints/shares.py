@@ -1,0 +1,126 @@
+"""From the projections of a rank's experts to the weights of its `Experts`."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tetrad import checks, formats
+from tetrad.checkpoints.modules import DAMAGED, regrouped
+from tetrad.checkpoints.projections import Projection
+from tetrad.weights import QuantizedWeight
+
+
+def check_split(name: str, split: tuple[int, int]) -> None:
+    if not isinstance(split, tuple | list) or len(split) != 2:
+        raise TypeError(f"{name} must be a pair (rank, size), got {split!r}")
+    checks.integer(f"the size in {name}", split[1], 1, 1 << 30)
+    checks.integer(f"the rank in {name}", split[0], 0, split[1] - 1)
+
+
+def share(name: str, split: tuple[int, int], count: int, what: str) -> range:
+    """A rank's run of `count` things. As in vLLM, the first ranks take the remainder."""
+    rank, size = split
+    if size > count:
+        way_out = f"give {'tp' if name == 'ep' else 'ep'} the other ranks"
+        raise ValueError(f"the size in {name}, for {count} {what}, must be at most {count}, got {size}; {way_out}")
+    each, extra = divmod(count, size)
+    return range(rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra))
+
+
+def assemble(layer: dict[str, list[Projection]], tp: tuple[int, int]) -> dict[str, Any]:
+    """The weights, biases and input_columns of `Experts`."""
+    _check_agreement(layer)
+    arguments: dict[str, Any] = {"gate": None}
+    downs, inputs = layer["down"], {name: each for name, each in layer.items() if name != "down"}
+    features, unit = _features(downs, tp)
+    for name, projections in inputs.items():
+        # Down's shuffled groups cost nothing: the features are computed in its order.
+        own = [
+            projection.rows(features if down.order is None else down.order[features])
+            for projection, down in zip(projections, downs, strict=True)
+        ]
+        arguments |= {name: _stack([each.weight for each in own]), f"{name}_bias": _biases(own)}
+    arguments["down"] = _stack([_columns(down.weight, features, unit) for down in downs])
+    arguments["down_bias"] = _biases(downs) if tp[0] == 0 else None  # the ranks' outputs are summed
+    if any(each.order is not None for projections in inputs.values() for each in projections):
+        arguments |= _shuffled_inputs(inputs, arguments)
+    return {name: value for name, value in arguments.items() if value is not None or name == "gate"}
+
+
+def _check_agreement(layer: dict[str, list[Projection]]) -> None:
+    def kind(w: QuantizedWeight) -> str:
+        return f"{w.format} with {w.scales.dtype} scales"
+
+    first = layer["up"][0]
+    intermediate, hidden = first.weight.shape
+    for name, projections in layer.items():
+        shape = (hidden, intermediate) if name == "down" else (intermediate, hidden)
+        for each in projections:
+            module, like = each.module, first.module.name(first.suffix)
+            if kind(each.weight) != kind(first.weight):
+                problem = f"is {kind(each.weight)}, but {like} is {kind(first.weight)}"
+                module.refuse(each.suffix, f"{problem}; use a copy with one format for all of a layer's experts")
+            if each.weight.shape != shape:
+                module.refuse(each.suffix, f"has {list(each.weight.shape)} values, but {like} needs {list(shape)}")
+            if each.bias is None and any(other.bias is not None for other in projections):
+                module.refuse("bias", f"is missing, though other experts have one; {DAMAGED}")
+
+
+def _features(downs: list[Projection], tp: tuple[int, int]) -> tuple[slice, int]:
+    """A rank's intermediate features, and the size of the groups in which they are dealt out."""
+    intermediate = downs[0].weight.shape[1]
+    unit = math.gcd(*(down.weight.group_size for down in downs))
+    if unit == intermediate and tp[1] > 1:  # one scale for the whole row, which any part of it can keep
+        unit = math.gcd(unit, 32)
+    while intermediate // unit < tp[1] and unit % 64 == 0:  # both halves of a group keep its scale
+        unit //= 2
+    groups = share("tp", tp, intermediate // unit, f"groups of {unit} intermediate features")
+    return slice(groups.start * unit, groups.stop * unit), unit
+
+
+def _columns(w: QuantizedWeight, features: slice, unit: int) -> QuantizedWeight:
+    codes = w.codes[:, features.start // 2 : features.stop // 2]
+    if w.format == formats.INT4 and w.scales.shape[1] == 1:
+        return replace(w, codes=codes)
+    w, groups = regrouped(w, unit), slice(features.start // unit, features.stop // unit)
+    return replace(w, codes=codes, scales=w.scales[:, groups], zeros=None if w.zeros is None else w.zeros[:, groups])
+
+
+def _stack(matrices: list[QuantizedWeight]) -> QuantizedWeight:
+    group = math.gcd(*(w.group_size for w in matrices))
+    matrices, zeros = [regrouped(w, group) for w in matrices], None
+    if any(w.zeros is not None for w in matrices):
+        zeros = torch.stack([_zeros(w) for w in matrices])
+    global_scales = [w.global_scale for w in matrices if w.global_scale is not None]
+    codes, scales = torch.stack([w.codes for w in matrices]), torch.stack([w.scales for w in matrices])
+    return QuantizedWeight(
+        codes, scales, matrices[0].format, zeros, torch.cat(global_scales) if global_scales else None
+    )
+
+
+def _zeros(w: QuantizedWeight) -> Tensor:
+    return w.codes.new_full(w.scales.shape, formats.ZERO_CODE) if w.zeros is None else w.zeros
+
+
+def _biases(projections: list[Projection]) -> Tensor | None:
+    biases = [each.bias.float() for each in projections if each.bias is not None]
+    return torch.stack(biases) if biases else None
+
+
+def _shuffled_inputs(inputs: dict[str, list[Projection]], weights: dict[str, Any]) -> dict[str, Any]:
+    in_place = torch.arange(weights["up"].shape[2])
+    orders = [torch.stack([in_place if each.order is None else each.order for each in own]) for own in inputs.values()]
+    if torch.equal(orders[0], orders[-1]):
+        return {"input_columns": orders[0]}
+
+    # Gate and up each get their own copy of x, and meet the other's with scales of zero.
+    def widened(name: str, half: int) -> QuantizedWeight:
+        w = regrouped(weights[name], math.gcd(weights["gate"].group_size, weights["up"].group_size))
+        scales = torch.cat([w.scales * (half == 0), w.scales * (half == 1)], dim=2)
+        zeros = None if w.zeros is None else w.zeros.repeat(1, 1, 2)
+        return QuantizedWeight(w.codes.repeat(1, 1, 2), scales, w.format, zeros)
+
+    return {"gate": widened("gate", 0), "up": widened("up", 1), "input_columns": torch.cat(orders, dim=1)}
