@@ -1,11 +1,9 @@
 """Seeded inputs."""
 
-import json
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
 import tetrad
 from tetrad.formats import SCHEMES
@@ -70,31 +68,3 @@ def masked_experts(counts, capacity):
     """The expert of each row of the masked form, or -1."""
     experts = torch.arange(len(counts), device=counts.device)[:, None]
     return torch.where(torch.arange(capacity, device=counts.device) < counts[:, None], experts, -1)
-
-
-def checkpoint(weights, prefix="model.", names=("gate_proj", "up_proj", "down_proj")):
-    """The config and tensors of a compressed-tensors model with a dense layer 0 and these experts in layer 1."""
-    scheme = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": 32}
-    quantization = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
-    config = {"n_routed_experts": len(weights[0].codes), "num_experts_per_tok": 2, "hidden_act": "silu"}
-    config["quantization_config"] = {**quantization, "config_groups": {"group_0": {"weights": scheme}}}
-    others = "0.mlp.up_proj", "1.mlp.gate", "1.mlp.shared_experts.up_proj"
-    tensors = {f"{prefix}layers.{name}.weight": torch.ones(2, 2) for name in others}
-    for name, w in zip(names, weights, strict=True):
-        for expert in range(len(w.codes)):
-            module = f"{prefix}layers.1.mlp.experts.{expert}.{name}"
-            tensors[f"{module}.weight_packed"] = w.codes[expert].clone().view(torch.int32)
-            tensors[f"{module}.weight_scale"] = w.scales[expert].clone()
-            tensors[f"{module}.weight_shape"] = torch.tensor(w.shape[1:])
-    return config, tensors
-
-
-def save(folder, config, tensors, shard_of=None):
-    """With `shard_of`, a function from tensor name to file name, also writes an index."""
-    (folder / "config.json").write_text(json.dumps(config))
-    shards = {name: shard_of(name) if shard_of else "model.safetensors" for name in tensors}
-    for shard in set(shards.values()):
-        save_file({name: tensor for name, tensor in tensors.items() if shards[name] == shard}, folder / shard)
-    if shard_of:
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-    return folder

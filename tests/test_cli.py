@@ -10,6 +10,7 @@ from tetrad import cli
 from tetrad.bench import ours
 
 import samples
+import writers
 
 
 def test_importing_touches_no_gpu_and_writes_nothing(tmp_path):
@@ -35,14 +36,14 @@ def test_bench_saves_its_rows(tmp_path, capsys):
 
 
 @samples.needs_shared
-@pytest.mark.parametrize("name", ["ct_int4_kimi_k2", "ct_int4_kimi_k25"])
-def test_bench_on_kimi_checkpoints(name, capsys):
+@pytest.mark.parametrize("name", ["ct_int4_kimi_k25", "awq_qwen3", "modelopt_nvfp4_split_scales", "gguf_mxfp4_gpt_oss"])
+def test_bench_on_checkpoints(name, capsys):
     assert cli.main(["bench", str(samples.SHARED / name), "--burst"]) == 0
     assert "cases passed" in capsys.readouterr().out
 
 
 def test_bench_on_one_rank_of_a_checkpoint(tmp_path, capsys):
-    samples.save(tmp_path, *samples.checkpoint(samples.layer_weights(4, 128, 128)))
+    writers.save(tmp_path, *writers.checkpoint(samples.layer_weights(4, 128, 128)))
     assert cli.main(["bench", str(tmp_path), "--ep", "2", "--tp", "2", "--burst"]) == 0
     assert "cases passed" in capsys.readouterr().out
 

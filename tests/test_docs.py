@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import samples
+import writers
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -20,7 +21,7 @@ def test_figures_match_the_saved_run_and_links_resolve(page):
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "docs/api.md"], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
-    samples.save(tmp_path, *samples.checkpoint(samples.layer_weights(8, 64, 32)))
+    writers.save(tmp_path, *writers.checkpoint(samples.layer_weights(8, 64, 32)))
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), flags=re.DOTALL)
     names = {}
     exec("".join(blocks).replace('"path/to/Kimi-K2.5"', repr(str(tmp_path))), names)

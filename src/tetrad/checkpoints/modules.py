@@ -20,7 +20,9 @@ class Stored(NamedTuple):
     """A matrix [N, K]. With `order`, its column c is the file's column order[c]."""
 
     weight: QuantizedWeight
+    scales_suffix: str
     order: Tensor | None = None
+    unstated_groups: bool = False  # their size is none that the settings give
 
 
 class Settings(dict[str, Any]):
@@ -106,7 +108,7 @@ def fp4(module: Module, codes: Tensor, suffix: str, scales: Tensor, global_scale
         module.refuse(suffix, f"{problem}. {RUNS}")
     scales = scales.view(formats.SCALE_DTYPES[format][0])
     module.check_finite(suffix, formats.scale_values(format, scales))
-    return Stored(QuantizedWeight(codes.view(torch.uint8), scales, format, global_scale=global_scale))
+    return Stored(QuantizedWeight(codes.view(torch.uint8), scales, format, global_scale=global_scale), suffix)
 
 
 def int4(
@@ -115,7 +117,10 @@ def int4(
     """Groups that are shuffled, ragged or large come back in order and in a size that runs, with the same values."""
     module.check_finite(suffix, scales)
     zeros = None if zeros is None or (zeros == formats.ZERO_CODE).all() else zeros
-    k, groups, order = codes.shape[1] * 2, scales.shape[1], None
+    k, groups, order, fault = codes.shape[1] * 2, scales.shape[1], None, suffix
+    # The last group may be short, so the shapes alone do not always settle the size.
+    stated = _stated_group_sizes(module.settings, k)
+    fitting = [size for size in (*stated, k, *(2**i for i in range(12)), k // groups or 1) if -(-k // size) == groups]
     if g_idx and module.has(g_idx) and (module.tensor(g_idx) != -1).any():  # compressed-tensors' mark for "unused"
         group_of = module.tensor(g_idx, (torch.int32, torch.int64), (k,))
         if group_of.min() < 0 or group_of.max() >= groups:
@@ -123,27 +128,25 @@ def int4(
         if (group_of.diff() < 0).any():
             group_of, order = group_of.sort(stable=True)
             codes = formats.join_nibbles(formats.split_nibbles(codes)[:, order])
-        suffix = g_idx
+        fault = g_idx
+    elif fitting:
+        group_of = torch.arange(k) // fitting[0]
     else:
-        group_of = torch.arange(k) // _group_size(module, suffix, k, groups)
+        module.refuse(suffix, f"has {groups} groups, which fits no group size for {k} 4-bit columns. {RUNS}")
     if groups > 1:
         sizes = group_of.bincount().unique().tolist()
         if (unit := math.gcd(128, *sizes)) < 32:
-            module.refuse(suffix, f"has groups of {sizes} columns, but Tetrad needs multiples of 32; quantize again")
+            module.refuse(fault, f"has groups of {sizes} columns, but Tetrad needs multiples of 32; quantize again")
         if sizes != [unit] or unit * groups != k:
             scales, zeros = scales[:, group_of[::unit]], None if zeros is None else zeros[:, group_of[::unit]]
-    return Stored(QuantizedWeight(codes, scales, formats.INT4, zeros), order)
+    unstated = bool(stated) and not set(stated) & set(fitting)
+    return Stored(QuantizedWeight(codes, scales, formats.INT4, zeros), suffix, order, unstated)
 
 
-def _group_size(module: Module, suffix: str, k: int, groups: int) -> int:
-    """The last group may be short, so the shapes alone do not settle it."""
-    stated = [size if isinstance(size, int) and size > 0 else k for size in module.settings.anywhere("group_size")]
-    stated += [k] * any(strategy in ("channel", "tensor") for strategy in module.settings.anywhere("strategy"))
-    for size in stated or [k, *(2**exponent for exponent in range(12))]:
-        if -(-k // size) == groups:
-            return size
-    sizes = " or ".join(map(str, sorted(set(stated)))) or "any size"
-    module.refuse(suffix, f"has {groups} groups, but {k} 4-bit columns in groups of {sizes} do not. {RUNS}")
+def _stated_group_sizes(settings: Settings, k: int) -> list[int]:
+    whole_rows = any(strategy in ("channel", "tensor") for strategy in settings.anywhere("strategy"))
+    sizes = [size if isinstance(size, int) and size > 0 else k for size in settings.anywhere("group_size")]
+    return sizes + [k] * whole_rows
 
 
 def regrouped(w: QuantizedWeight, group_size: int) -> QuantizedWeight:

@@ -19,9 +19,11 @@ _INPUT_SCALES = "pre_quant_scale", "input_quantizer._pre_quant_scale"
 class Projection:
     module: Module
     suffix: str  # of the codes
-    weight: QuantizedWeight
-    order: Tensor | None  # as in Stored
     bias: Tensor | None
+    weight: QuantizedWeight  # these are Stored's
+    scales_suffix: str
+    order: Tensor | None = None
+    unstated_groups: bool = False
 
     def rows(self, chosen: slice | Tensor) -> "Projection":
         w = self.weight
@@ -55,10 +57,12 @@ def read(module: Module, quantize: str | None, group_size: int | None) -> Projec
     if (half := module.half) is not None:
         own = slice(half, None, 2) if module.interleaved else slice(half * rows // 2, (half + 1) * rows // 2)
     if isinstance(stored, Tensor):
-        return Projection(module, suffix, _quantized(module, stored[own], quantize, group_size), None, _pick(bias, own))
+        return Projection(
+            module, suffix, _pick(bias, own), _quantized(module, stored[own], quantize, group_size), suffix
+        )
     if quantize is not None:
         module.refuse(suffix, f"is already {stored.weight.format}, and is never requantized; leave quantize= out")
-    return Projection(module, suffix, *stored, bias).rows(own)
+    return Projection(module, suffix, bias, *stored).rows(own)
 
 
 def _read_weight(module: Module) -> Stored | Tensor:

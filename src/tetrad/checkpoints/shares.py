@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tetrad import checks, formats
-from tetrad.checkpoints.modules import DAMAGED, regrouped
+from tetrad.checkpoints.modules import DAMAGED, RUNS, regrouped
 from tetrad.checkpoints.projections import Projection
 from tetrad.weights import QuantizedWeight
 
@@ -56,15 +57,21 @@ def _check_agreement(layer: dict[str, list[Projection]]) -> None:
 
     first = layer["up"][0]
     intermediate, hidden = first.weight.shape
+    # Tensors that all contradict the settings are believed. One that does so alone is damaged.
+    stated_groups = any(not each.unstated_groups and each.weight.scales.shape[1] > 1 for each in chain(*layer.values()))
     for name, projections in layer.items():
         shape = (hidden, intermediate) if name == "down" else (intermediate, hidden)
         for each in projections:
-            module, like = each.module, first.module.name(first.suffix)
-            if kind(each.weight) != kind(first.weight):
-                problem = f"is {kind(each.weight)}, but {like} is {kind(first.weight)}"
-                module.refuse(each.suffix, f"{problem}; use a copy with one format for all of a layer's experts")
+            module = each.module
             if each.weight.shape != shape:
-                module.refuse(each.suffix, f"has {list(each.weight.shape)} values, but {like} needs {list(shape)}")
+                problem = f"gives the shape {list(each.weight.shape)} at 4 bits, but {first.module.name(first.suffix)}"
+                module.refuse(each.suffix, f"{problem} makes it {list(shape)}. {RUNS}")
+            if kind(each.weight) != kind(first.weight):
+                other = f"{first.module.name(first.scales_suffix)} to {kind(first.weight)}"
+                way_out = "use a copy with one format for all of a layer's experts"
+                module.refuse(each.scales_suffix, f"belongs to {kind(each.weight)}, but {other}; {way_out}")
+            if each.unstated_groups and stated_groups:
+                module.refuse(each.scales_suffix, f"has a shape that fits no group_size of the config; {DAMAGED}")
             if each.bias is None and any(other.bias is not None for other in projections):
                 module.refuse("bias", f"is missing, though other experts have one; {DAMAGED}")
 

@@ -1,0 +1,123 @@
+"""Checkpoints in each file format, written from the formats' descriptions without any of Tetrad's code."""
+
+import json
+
+import gguf
+import numpy
+import torch
+from safetensors.torch import save_file
+
+NAMES = "gate_proj", "up_proj", "down_proj"
+
+
+def nibbles(codes):
+    return torch.stack([codes % 16, codes // 16], -1).flatten(-2).long()
+
+
+def words(values, order=range(8)):
+    """Nibble j of each int32 is element order[j] of its eight."""
+    eights = torch.nn.functional.pad(values.long(), (0, -values.shape[-1] % 8)).unflatten(-1, (-1, 8))
+    return sum(eights[..., source] << 4 * j for j, source in enumerate(order)).int()
+
+
+def zeros_of(w, e):
+    return torch.full(w.scales.shape[1:], 8) if w.zeros is None else w.zeros[e]
+
+
+# Each of these gives one expert's tensors by suffix.
+
+
+def compressed_tensors(w, e):
+    tensors = {"weight_packed": w.codes[e], "weight_scale": w.scales[e]}
+    if w.format == "nvfp4":
+        tensors |= {"weight_global_scale": 1 / w.global_scale[e : e + 1], "input_global_scale": torch.ones(1)}
+    if w.format == "int4":
+        tensors |= {"weight_packed": words(nibbles(w.codes[e])), "weight_shape": torch.tensor(w.shape[1:])}
+    return tensors if w.zeros is None else tensors | {"weight_zero_point": words(w.zeros[e].T).T}
+
+
+def gptq_v2(w, e):
+    return {"qweight": words(nibbles(w.codes[e])).T, "qzeros": words(zeros_of(w, e).T), "scales": w.scales[e].T}
+
+
+def gptq_v1(w, e):
+    return gptq_v2(w, e) | {"qzeros": gptq_v2(w, e)["qzeros"] - 0x11111111}
+
+
+def awq(w, e):
+    order = 0, 2, 4, 6, 1, 3, 5, 7
+    packed = {"qweight": words(nibbles(w.codes[e]).T, order), "qzeros": words(zeros_of(w, e).T, order)}
+    return packed | {"scales": w.scales[e].T}
+
+
+def modelopt(w, e):
+    return {"weight": w.codes[e], "weight_scale": w.scales[e], "weight_scale_2": w.global_scale[e]}
+
+
+def deepseek(w, e):
+    return {"weight": w.codes[e].view(torch.int8), "scale": w.scales[e].view(torch.float8_e8m0fnu)}
+
+
+def _settings(writer, w):
+    group = -1 if w.scales.shape[-1] == 1 else w.group_size
+    if writer is compressed_tensors:
+        scheme = {"type": "int" if w.format == "int4" else "float", "num_bits": 4, "symmetric": w.zeros is None}
+        scheme |= {"strategy": "channel"} if group == -1 else {"strategy": "group", "group_size": group}
+        return {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": scheme}}}
+    return {"bits": 4, "group_size": group} | {
+        gptq_v1: {"quant_method": "gptq"},
+        gptq_v2: {"quant_method": "gptq", "checkpoint_format": "gptq_v2"},
+        awq: {"quant_method": "awq", "version": "GEMM"},
+        modelopt: {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+        deepseek: {"quant_method": "fp8"},
+    }[writer]
+
+
+def checkpoint(weights, writer=compressed_tensors, prefix="model.layers.1.mlp", names=NAMES):
+    """The config and tensors of a model with a dense layer 0 and these experts in layer 1."""
+    config = {"n_routed_experts": len(weights[1].codes), "num_experts_per_tok": 2, "hidden_act": "silu"}
+    config["quantization_config"] = _settings(writer, weights[1])
+    others = f"{prefix.replace('.1.', '.0.')}.up_proj", f"{prefix}.gate", f"{prefix}.shared_experts.up_proj"
+    tensors = {f"{name}.weight": torch.ones(2, 2) for name in others}
+    for name, w in zip(names, weights, strict=True):
+        for e in range(0 if w is None else len(w.codes)):
+            tensors |= {f"{prefix}.experts.{e}.{name}.{suffix}": value for suffix, value in writer(w, e).items()}
+    return config, tensors
+
+
+def save(folder, config, tensors, shard_of=None):
+    """With `shard_of`, a function from tensor name to file name, also writes an index."""
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    shards = {name: shard_of(name) if shard_of else "model.safetensors" for name in tensors}
+    for shard in set(shards.values()):
+        save_file({name: tensor for name, tensor in tensors.items() if shards[name] == shard}, folder / shard)
+    if shard_of:
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    return folder
+
+
+def gguf_tensors(weights):
+    """name -> (array, type or None), for layer 1."""
+    tensors = {}
+    for name, w in zip(("gate", "up", "down"), weights, strict=True):
+        kind, runs, run = {"int4": ("Q4_0", 1, 32), "mxfp4": ("MXFP4", 1, 32), "nvfp4": ("NVFP4", 4, 16)}[w.format]
+        values = nibbles(w.codes).unflatten(-1, (-1, runs, 2, run // 2))
+        scales = w.scales.view(torch.uint8).view(*values.shape[:3], -1)
+        blocks = torch.cat([scales, (values[..., 0, :] + 16 * values[..., 1, :]).flatten(-2).byte()], -1)
+        tensors[f"blk.1.ffn_{name}_exps.weight"] = blocks.flatten(2).numpy(), gguf.GGMLQuantizationType[kind]
+        if w.global_scale is not None:
+            tensors[f"blk.1.ffn_{name}_exps.scale"] = w.global_scale.numpy(), None
+    return tensors
+
+
+def save_gguf(path, tensors, architecture="qwen3moe", **options):
+    writer = gguf.GGUFWriter(path, architecture, **options)
+    writer.add_tensor("blk.0.ffn_up.weight", numpy.ones((2, 32), numpy.float32))
+    for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
