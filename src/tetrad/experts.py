@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tetrad import activations, checks, operators, ops, packing, repeats
 from tetrad.backends import Layer
-from tetrad.formats import ACTIVATION_DTYPES, Scheme
+from tetrad.formats import ACTIVATION_DTYPES
 from tetrad.packing import Matrix, PackedWeight
 from tetrad.routing import MAX_TOP_K
 from tetrad.weights import FLOATS, QuantizedWeight
@@ -78,10 +78,10 @@ class Experts(torch.nn.Module):
         scheme = packing.choose_scheme([*gemms[0], *gemms[1]])
         packed = [packing.allocate(matrices, scheme, device) for matrices in gemms]
         self._dtypes = ACTIVATION_DTYPES if dtype is None else (dtype,)
-        self._write(gemms, packed, scheme)
         biases, gathered = (packed[0].has_bias, packed[1].has_bias), 0 if input_columns is None else up.shape[2]
         sizes = self.num_experts, self.hidden_size, self.intermediate_size
         self._layer = Layer(*sizes, *biases, bool(batch_invariant), function, scheme, gathered)
+        self._write(gemms, packed)
         self.register_buffer("gate_up", packed[0].data, persistent=False)
         self.register_buffer("down", packed[1].data, persistent=False)
         expert_map = None if expert_map is None else expert_map.to(device, copy=True)
@@ -121,10 +121,10 @@ class Experts(torch.nn.Module):
         buffers: dict[str, Any] = self._buffers  # attribute access goes through Module.__getattr__, which is slow
         gate_up, down, layer = buffers["gate_up"], buffers["down"], self._layer
         key = repeats.signature(
-            (layer, masked, gate_up.device, self._dtypes, self._fp16_fault), x, ids, weights, expert_map, out
+            (self._kind, masked, gate_up.device), x, ids, weights, expert_map, out
         )
         if key is not None and (repeat := repeats.known.get(key)):
-            out = torch.empty_like(x, memory_format=torch.contiguous_format) if out is None else out
+            out = torch.empty_like(x) if out is None else out  # contiguous, for any x that needs no copy
             repeat(x, gate_up, down, ids, weights, expert_map, out)
             return out
 
@@ -173,12 +173,14 @@ class Experts(torch.nn.Module):
         if [any(matrix.bias is not None for matrix in matrices) for matrices in gemms] != [first[2], second[2]]:
             raise ValueError("gate_bias, up_bias and down_bias must be given for the same projections as at first")
         packed = [PackedWeight(self.gate_up, *first, scheme=scheme), PackedWeight(self.down, *second, scheme=scheme)]
-        self._write(gemms, packed, scheme)
+        self._write(gemms, packed)
 
-    def _write(self, gemms: list[list[Matrix]], packed: list[PackedWeight], scheme: Scheme) -> None:
-        fp16_fault = packing.check_values([*gemms[0], *gemms[1]], scheme)  # whatever can fail, before the first write
+    def _write(self, gemms: list[list[Matrix]], packed: list[PackedWeight]) -> None:
+        """Whatever can fail does so before the first write."""
+        fp16_fault = packing.check_values([*gemms[0], *gemms[1]], self._layer.scheme)
         ops.check_fp16(self._dtypes[0], fp16_fault)
         self._fp16_fault = fp16_fault
+        self._kind = repr((self._layer, self._dtypes, fp16_fault))  # a string is hashed only once
         for matrices, target in zip(gemms, packed, strict=True):
             packing.write(matrices, target)
 

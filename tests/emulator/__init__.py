@@ -41,13 +41,14 @@ class Emulator:
     def prepare(self, *programs):
         self.libraries |= {each.name: self.build(each) for each in programs if each.name not in self.libraries}
 
-    def load(self, program, name, shared_bytes=0):
+    def load(self, program, name, shared_bytes=0, cluster=1):
         self.prepare(program)
         kernel = getattr(self.libraries[program.name], f"run_{name}")
 
         def launch(blocks, threads, argument):
-            assert blocks > 0 and threads % 32 == 0 and 0 < threads <= 1024
-            assert kernel(blocks, threads, next(self.seeds), argument), f"{name} deadlocked"
+            assert blocks > 0 and blocks % cluster == 0 and cluster <= 8 and threads % 32 == 0 and 0 < threads <= 1024
+            for _ in range(1 + (cluster > 1)):  # the second time, each block finds what the others write
+                assert kernel(blocks, threads, cluster, next(self.seeds), argument), f"{name} deadlocked"
 
         return launch
 
@@ -57,8 +58,8 @@ class Emulator:
         kernels = r"__global__ .*\) (\w+)\(const (?:__grid_constant__ )?(\w+) args"
         for name, struct in re.findall(kernels, _expanded(files, "main.cpp")):
             files["main.cpp"] += (
-                f'extern "C" int run_{name}(unsigned blocks, unsigned threads, unsigned seed, const {struct}* args) '
-                f"{{ return emulator::run(blocks, threads, seed, [=] {{ {name}(*args); }}); }}\n"
+                f'extern "C" int run_{name}(int blocks, int threads, int cluster, unsigned seed, const {struct}* args) '
+                f"{{ return emulator::run(blocks, threads, cluster, seed, [=] {{ {name}(*args); }}); }}\n"
             )
         for name, text in files.items():
             (self.folder / name).write_text(text)

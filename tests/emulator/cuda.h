@@ -37,7 +37,8 @@ static Fiber fibers[1024];
 static char stacks[1024][32768];
 static ucontext_t scheduler;
 static std::function<void()> kernel;
-alignas(1024) static char shared[227 * 1024];
+alignas(1024) static char shared[227 * 1024], ended[264][sizeof(shared)];
+static unsigned cluster;
 
 static void block_while(const unsigned char& watched, unsigned char unwanted) {
   Fiber& fiber = fibers[threadIdx.x];
@@ -69,8 +70,8 @@ template <class T> const T* exchange(const T& mine) {
 }
 
 // Returns false on a deadlock. Threads take turns in an order that `seed` varies.
-static bool run(unsigned blocks, unsigned threads, unsigned seed, std::function<void()> body) {
-  kernel = body, gridDim.x = blocks, blockDim.x = threads;
+static bool run(unsigned blocks, unsigned threads, unsigned together, unsigned seed, std::function<void()> body) {
+  kernel = body, cluster = together, gridDim.x = blocks, blockDim.x = threads;
   for (blockIdx.x = blocks; blockIdx.x-- > 0;) {
     if (blockIdx.x == blocks - 1) memset(shared, 0xff, sizeof(shared));
     of_block = named = {};
@@ -97,6 +98,7 @@ static bool run(unsigned blocks, unsigned threads, unsigned seed, std::function<
       }
       if (stuck) return false;
     }
+    if (cluster > 1) memcpy(ended[blockIdx.x], shared, sizeof(shared));
   }
   return true;
 }

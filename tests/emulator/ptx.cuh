@@ -61,6 +61,13 @@ DEV void add_release(int* at, int value) { *at += value; }
 
 DEV u64 policy_evict_first() { return 0; }
 DEV u64 policy_evict_normal() { return 0; }
+// A grid of clusters is run twice. Blocks read what their peers' shared memory held when those last ended.
+DEV const char* peer_shared(int rank) {
+  return emulator::ended[blockIdx.x / emulator::cluster * emulator::cluster + rank];
+}
+DEV void cluster_arrive() {}
+DEV void cluster_arrive_relaxed() {}
+DEV void cluster_wait() { __syncwarp(); }
 DEV void fence_async_proxy() {}
 DEV void wait_for_copies() {}
 DEV void prefetch_bulk(const void*, u32) {}

@@ -58,7 +58,7 @@ class Device:
             for program, binary in zip(missing, pool.map(compiler.build, missing, repeat(ARCH)), strict=True):
                 self._modules[program.name] = self._in_context(driver.cuModuleLoadData, binary.cubin)
 
-    def load(self, program: compiler.Program, name: str, shared_bytes: int = 0) -> Launch:
+    def load(self, program: compiler.Program, name: str, shared_bytes: int = 0, cluster: int = 1) -> Launch:
         """A kernel that may start before its predecessor ends. It must call wait_for_previous_kernel itself."""
         self.prepare(program)
         function = self._in_context(driver.cuModuleGetFunction, self._modules[program.name], name.encode())
@@ -71,7 +71,10 @@ class Device:
         overlap.value.programmaticStreamSerializationAllowed = 1
         config = driver.CUlaunchConfig()
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.sharedMemBytes, config.attrs, config.numAttrs = shared_bytes, [overlap], 1
+        together = driver.CUlaunchAttribute()
+        together.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        together.value.clusterDim.x, together.value.clusterDim.y, together.value.clusterDim.z = cluster, 1, 1
+        config.sharedMemBytes, config.attrs, config.numAttrs = shared_bytes, [overlap, together], 1 + (cluster > 1)
         # Host time counts here: the config is built once, and changed only when it has to be.
         lock, configured = threading.Lock(), (0, 0, 0)
         index, context, current_stream = self.index, int(self._context), torch._C._cuda_getCurrentRawStream

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from tetrad.backends.cuda.driver import Device, Launch
 
 _GEMM_THREADS = 384
-_COMBINE_THREADS = _SUM_THREADS = 128
+_COMBINE_THREADS = 128
+_SUM_THREADS, _SUM_VALUES, _PREFETCH = 256, 8, 0
 _NO_SECOND_GEMM = (0,) * 10
 
 
@@ -31,10 +32,10 @@ class Wgmma:
         self._block_kernel = functools.cache(self._load_block)
         self._sum_kernel = functools.cache(lambda *kind: device.load(programs.dense(*kind), "sum_partials"))
 
-    def _load_block(self, make: Callable[..., Program], *kind: Any) -> "Launch":
+    def _load_block(self, make: Callable[..., Program], *kind: Any, cluster: int = 1) -> "Launch":
         program = make(*kind)
         self._device.prepare(program, programs.routing())
-        return self._device.load(program, program.name, programs.GEMM_SHARED_BYTES)
+        return self._device.load(program, program.name, (programs.NARROW if programs.NARROW in kind else programs.WIDE).shared_bytes, cluster)
 
     def align(
         self, top_k: TopK, experts: int, block_m: int, sorted_ids: Tensor, expert_ids: Tensor, padded: Tensor
@@ -76,12 +77,12 @@ class Wgmma:
         return call
 
     def _dense(self, gemm: Gemm, x: Tensor, bias: Sequence[Tensor], out: Tensor) -> Repeat:
-        kernel, tokens = self._block_kernel(programs.dense, gemm.scheme, x.dtype), x.shape[0]
-        way = tiling.choose(tokens, gemm.n, gemm.k, self._sms, gemm.invariant)
-        facts = *_single_gemm_facts(gemm, x, out), 0, 0, tokens, 0, 0, 0, 0
-        rest = any(each.dtype == torch.float32 for each in bias), way.width, way.split, way.share
-        sum_partials, partial_bytes = self._sum_kernel(gemm.scheme, x.dtype), way.partial_bytes
-        sum_blocks = -(-tokens * -(-gemm.n // 4) // _SUM_THREADS)
+        way = tiling.choose(tokens := x.shape[0], gemm.n, gemm.k, self._sms, gemm.invariant)
+        kernel = self._block_kernel(programs.dense, gemm.scheme, x.dtype, way.block, cluster=way.cluster)
+        facts = *_single_gemm_facts(gemm, x, out), 0, 0, tokens, _PREFETCH, 0, 0, 0
+        rest = any(each.dtype == torch.float32 for each in bias), way.width, way.split, way.share, way.cluster
+        sum_partials, partial_bytes = self._sum_kernel(gemm.scheme, x.dtype, way.block), way.partial_bytes
+        sum_blocks = way.tiles * -(-way.tile_values // (_SUM_THREADS * _SUM_VALUES))
 
         def call(*tensors: Tensor) -> None:
             x, data, *bias, out = map(Tensor.data_ptr, tensors)

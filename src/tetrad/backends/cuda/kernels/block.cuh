@@ -19,8 +19,8 @@
 #include "load.cuh"
 
 constexpr int GEMM_THREADS = CONSUMER_THREADS + 128, WARPS = GEMM_THREADS / 32;
-constexpr int CONSUMER_REGISTERS = 224, PRODUCER_REGISTERS = 56;
-static_assert(2 * CONSUMER_REGISTERS + PRODUCER_REGISTERS == 3 * 168, "the block is launched with 168 a thread");
+constexpr int CONSUMER_REGISTERS = NARROW ? 96 : 224, PRODUCER_REGISTERS = NARROW ? 48 : 56;
+static_assert(2 * CONSUMER_REGISTERS + PRODUCER_REGISTERS == 3 * (NARROW ? 80 : 168), "what a thread starts with");
 
 template <class Schedule, class Consume>
 DEV void run_block(const GemmArgs& args, Schedule schedule, Consume consume) {
@@ -37,7 +37,6 @@ DEV void run_block(const GemmArgs& args, Schedule schedule, Consume consume) {
   }
   fence_async_proxy();
   __syncthreads();
-  start_next_kernel();
 
   // Only the scheduler waits for the previous kernel: every other warp waits for the scheduler.
   if (warp >= CONSUMER_THREADS / 32) {

@@ -42,10 +42,14 @@ struct Rows {
   Factors factors;
   float4 bias;
 
+  DEV static u32 live_from(int first, const Gemm& gemm, u32 slab, int split) {
+    return (1 << min(max(gemm.n - first, 0), 4)) - 1 & (split == 4 ? 3 << slab % 2 * 2 : 15);
+  }
+
   // Called before the main loop, which hides the loads.
   DEV void move_to(const Gemm& gemm, const char* expert_factors, u32 slab, int split) {
     first = slab / 2 * PANEL_ROWS + threadIdx.x % 128 / 4 * 4;
-    live = (1 << min(max(gemm.n - (int)first, 0), 4)) - 1 & (split == 4 ? 3 << slab % 2 * 2 : 15);
+    live = live_from(first, gemm, slab, split);
     factors.load(expert_factors, live ? first : 0);
     bias = gemm.bias_offset && live ? *(const float4*)(expert_factors + (gemm.bias_offset + first * 4)) : float4{};
     __syncwarp();
@@ -57,6 +61,13 @@ struct Rows {
             fmaf(acc[1][i], factors.of(2), bias.z), fmaf(acc[1][i + 2], factors.of(3), bias.w)};
   }
 };
+
+template <int FEATURES>
+DEV void store_singly(bool wanted, u32 live_rows, char* to, uint2 values) {
+#pragma unroll
+  for (int f = 0; f < FEATURES; ++f)
+    store_if(wanted && live_rows >> f * (4 / FEATURES) & 1, to + 2 * f, u16((f < 2 ? values.x : values.y) >> f % 2 * 16));
+}
 
 // With VECTOR, the thread's rows are all live or all dead, and a token's features leave in one store.
 template <class Activation, bool GATED, bool VECTOR, int WIDTH>
@@ -92,10 +103,7 @@ DEV void store(const Accumulators& acc, const Rows& rows, const Routes& routes, 
       } else if constexpr (VECTOR) {
         store_if(row < limit, to, rounded);
       } else {
-#pragma unroll
-        for (int f = 0; f < FEATURES; ++f)
-          store_if(row < limit && rows.live >> f * (4 / FEATURES) & 1, to + 2 * f,
-                   u16((f < 2 ? rounded.x : rounded.y) >> f % 2 * 16));
+        store_singly<FEATURES>(row < limit, rows.live, to, rounded);
       }
     }
   }

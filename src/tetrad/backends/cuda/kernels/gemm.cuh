@@ -55,5 +55,6 @@ DEV void consume(const GemmArgs& args) {
 
 template <int GEMMS, class Activation, bool GATED>
 DEV void run_gemms(const GemmArgs& args) {
+  start_next_kernel();
   run_block(args, [&] { schedule<GEMMS>(args); }, [&] { consume<GEMMS, Activation, GATED>(args); });
 }

@@ -16,6 +16,13 @@ DEV char* dynamic_shared() {
 
 DEV u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
+// The dynamic shared memory of a block of this cluster.
+DEV const char* peer_shared(int rank) {
+  const char* address;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(address) : "l"(dynamic_shared()), "r"(rank));
+  return address;
+}
+
 // Fills the front of the result.
 template <int BYTES> DEV uint4 load_shared(u32 at) {
   uint4 v;
@@ -64,6 +71,11 @@ DEV void barrier_wait(u64& barrier, u32 parity) {
 }
 
 template <int THREADS> DEV void sync_threads_named() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
+
+// Among the cluster's threads that have not exited. Unless it is relaxed, it orders their accesses to memory.
+DEV void cluster_arrive() { asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory"); }
+DEV void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+DEV void cluster_wait() { asm volatile("barrier.cluster.wait.acquire.aligned;" ::: "memory"); }
 
 // Orders ordinary shared-memory writes before later accesses by the copy engine or the tensor cores.
 DEV void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
