@@ -120,9 +120,7 @@ class Experts(torch.nn.Module):
         """In the masked form, `ids` holds the counts."""
         buffers: dict[str, Any] = self._buffers  # attribute access goes through Module.__getattr__, which is slow
         gate_up, down, layer = buffers["gate_up"], buffers["down"], self._layer
-        key = repeats.signature(
-            (self._kind, masked, gate_up.device), x, ids, weights, expert_map, out
-        )
+        key = repeats.signature((self._kind, masked, gate_up.device), x, ids, weights, expert_map, out)
         if key is not None and (repeat := repeats.known.get(key)):
             out = torch.empty_like(x) if out is None else out  # contiguous, for any x that needs no copy
             repeat(x, gate_up, down, ids, weights, expert_map, out)

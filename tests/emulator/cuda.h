@@ -37,7 +37,7 @@ static Fiber fibers[1024];
 static char stacks[1024][32768];
 static ucontext_t scheduler;
 static std::function<void()> kernel;
-alignas(1024) static char shared[227 * 1024], ended[264][sizeof(shared)];
+alignas(1024) static char shared[227 * 1024], ended[132][sizeof(shared)];
 static unsigned cluster;
 
 static void block_while(const unsigned char& watched, unsigned char unwanted) {

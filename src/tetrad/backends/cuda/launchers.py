@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _GEMM_THREADS = 384
 _COMBINE_THREADS = 128
-_SUM_THREADS, _SUM_VALUES, _PREFETCH = 256, 8, 0
+_SUM_THREADS = 256
 _NO_SECOND_GEMM = (0,) * 10
 
 
@@ -35,7 +35,7 @@ class Wgmma:
     def _load_block(self, make: Callable[..., Program], *kind: Any, cluster: int = 1) -> "Launch":
         program = make(*kind)
         self._device.prepare(program, programs.routing())
-        return self._device.load(program, program.name, (programs.NARROW if programs.NARROW in kind else programs.WIDE).shared_bytes, cluster)
+        return self._device.load(program, program.name, programs.GEMM_SHARED_BYTES, cluster)
 
     def align(
         self, top_k: TopK, experts: int, block_m: int, sorted_ids: Tensor, expert_ids: Tensor, padded: Tensor
@@ -78,11 +78,11 @@ class Wgmma:
 
     def _dense(self, gemm: Gemm, x: Tensor, bias: Sequence[Tensor], out: Tensor) -> Repeat:
         way = tiling.choose(tokens := x.shape[0], gemm.n, gemm.k, self._sms, gemm.invariant)
-        kernel = self._block_kernel(programs.dense, gemm.scheme, x.dtype, way.block, cluster=way.cluster)
-        facts = *_single_gemm_facts(gemm, x, out), 0, 0, tokens, _PREFETCH, 0, 0, 0
-        rest = any(each.dtype == torch.float32 for each in bias), way.width, way.split, way.share, way.cluster
-        sum_partials, partial_bytes = self._sum_kernel(gemm.scheme, x.dtype, way.block), way.partial_bytes
-        sum_blocks = way.tiles * -(-way.tile_values // (_SUM_THREADS * _SUM_VALUES))
+        kernel = self._block_kernel(programs.dense, gemm.scheme, x.dtype, cluster=way.cluster)
+        facts = *_single_gemm_facts(gemm, x, out), 0, 0, tokens, 0, 0, 0, 0
+        rest = any(each.dtype == torch.float32 for each in bias), *way.fields
+        sum_partials, partial_bytes = self._sum_kernel(gemm.scheme, x.dtype), way.partial_bytes
+        sum_blocks = way.tiles * -(-way.slot_bytes // (_SUM_THREADS * 32))  # two float4 per thread
 
         def call(*tensors: Tensor) -> None:
             x, data, *bias, out = map(Tensor.data_ptr, tensors)

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterable
 from importlib import resources
-from typing import NamedTuple
 
 import torch
 
@@ -15,19 +14,9 @@ from tetrad.formats import GROUP_SIZES, Scheme
 
 ARCH = "sm_90a"
 MAX_WIDTH = 128
+MAX_SPLIT_TOKENS = 192
+GEMM_SHARED_BYTES = 227 * 1024
 ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}  # PTX's names
-
-
-class Block(NamedTuple):
-    """A size of the GEMM's block. kernels/pipeline.cuh explains the limits."""
-
-    per_sm: int
-    max_width: int
-    max_split_tokens: int
-    shared_bytes: int
-
-
-WIDE, NARROW = Block(1, MAX_WIDTH, 192, 227 * 1024), Block(2, 32, 64, 113 * 1024)
 
 
 def _wgmma(width: int) -> str:
@@ -60,25 +49,24 @@ def routing() -> Program:
     sizes = _sizes(
         arguments.PLAN, arguments.CHUNK, arguments.COUNTS, arguments.BLOCKS, arguments.SORT, arguments.COMBINE
     )
-    return Program("routing", f'constexpr bool NARROW = false;\n#include "combine.cuh"\n{sizes}', headers())
+    return Program("routing", f'#include "combine.cuh"\n{sizes}', headers())
 
 
 def _block(
-    kind: str, scheme: Scheme, dtype: torch.dtype, header: str, struct: arguments.Arguments, call: str, block: Block = WIDE
+    kind: str, scheme: Scheme, dtype: torch.dtype, header: str, struct: arguments.Arguments, call: str
 ) -> Program:
     """A program around block.cuh. Its kernel has the program's name."""
     name = f"{kind}_{scheme.name}_{ELEMENTS[dtype]}"
     flags = {format.upper(): format == scheme.format for format in GROUP_SIZES}
     flags |= {"ZEROS": scheme.zeros, "FP16_SCALES": scheme.fp16_scales, "FP16": dtype == torch.float16}
-    flags["NARROW"] = block == NARROW
     source = (
         f'#define ELEMENT "{ELEMENTS[dtype]}"\n'
         f"constexpr bool {', '.join(f'{flag} = {int(value)}' for flag, value in flags.items())};\n"
         f"constexpr int GROUP = {scheme.group};\n"
         f'#include "{header}"\n{_sizes(struct)}'
-        f"static_assert(sizeof(Shared) <= {block.shared_bytes} && MAX_WIDTH == {block.max_width});\n"
-        f"static_assert(MAX_SPLIT_TOKENS == {block.max_split_tokens} && PIECE_BYTES == {layouts.piece_bytes(scheme)});\n"
-        f'extern "C" __global__ void __launch_bounds__(GEMM_THREADS, {block.per_sm}) {name}'
+        f"static_assert(sizeof(Shared) <= {GEMM_SHARED_BYTES} && MAX_WIDTH == {MAX_WIDTH});\n"
+        f"static_assert(MAX_SPLIT_TOKENS == {MAX_SPLIT_TOKENS} && PIECE_BYTES == {layouts.piece_bytes(scheme)});\n"
+        f'extern "C" __global__ void __launch_bounds__(GEMM_THREADS, 1) {name}'
         f"(const __grid_constant__ {struct.name} args) {{ {call}(args); }}\n"
     )
     return Program(name, source, headers())
@@ -93,8 +81,8 @@ def layer(scheme: Scheme, dtype: torch.dtype, activation: str, gated: bool) -> P
     return _block(kind, scheme, dtype, "gemm.cuh", arguments.GEMM, call)
 
 
-def dense(scheme: Scheme, dtype: torch.dtype, block: Block = WIDE) -> Program:
-    return _block("dense" + "_narrow" * (block == NARROW), scheme, dtype, "dense.cuh", arguments.DENSE, "run_dense", block)
+def dense(scheme: Scheme, dtype: torch.dtype) -> Program:
+    return _block("dense", scheme, dtype, "dense.cuh", arguments.DENSE, "run_dense")
 
 
 def everything(schemes: Iterable[Scheme], dtype: torch.dtype, only_activation: str | None = None) -> list[Program]:

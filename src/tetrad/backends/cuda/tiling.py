@@ -4,69 +4,76 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tetrad import layouts
-from tetrad.backends.cuda.programs import MAX_WIDTH, NARROW, WIDE, Block
+from tetrad.backends.cuda.programs import MAX_SPLIT_TOKENS, MAX_WIDTH
 
 _MAX_CLUSTER = 8
 _MAX_SHARED_WAVES = 8  # beyond this, whole tiles waste little, and the partial sums would be large
 
 
 class Tiling(NamedTuple):
-    """kernels/dense.cuh explains these."""
+    """kernels/dense.cuh and kernels/partials.cuh explain these."""
 
+    blocks: int
     width: int
     split: int
-    share: int  # 0: whole tiles
-    blocks: int
-    tiles: int
     steps: int
+    chunk_tiles: int
+    tiles: int
+    share: int = 0
     cluster: int = 1
-    block: Block = WIDE
 
     @property
-    def tile_values(self) -> int:
-        return self.width * 256 // min(self.split, 2)
+    def fields(self) -> tuple[int, ...]:
+        """The last ones of DenseArgs."""
+        return *self[1:-1], self.steps if self.cluster == 1 else self.cluster * self.share, self.cluster
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.width * 1024 // min(self.split, 2)
 
     @property
     def partial_bytes(self) -> int:
-        return (self.blocks + self.tiles) * self.tile_values * 4 if self.share and self.cluster == 1 else 0
+        return (self.blocks + self.tiles) * self.slot_bytes if self.share and self.cluster == 1 else 0
 
 
 def choose(m: int, n: int, k: int, sms: int, invariant: bool) -> Tiling:
     ways = candidates(m, n, k, sms)
-    return next(ways) if invariant else min(ways, key=_microseconds)
+    return min((way for way in ways if not invariant or (way.split == 1 and not way.share)), key=_microseconds)
 
 
 def candidates(m: int, n: int, k: int, sms: int) -> Iterator[Tiling]:
-    """The first does not split K."""
     panels, depth = layouts.grid(n, k)
     for width in dict.fromkeys(_ceil_div(m, 8 * _ceil_div(m, MAX_WIDTH) * more) * 8 for more in (1, 2, 3)):
         for split in 1, 2, 4:
-            tiles, steps = _ceil_div(m, width) * _ceil_div(panels * split, 2), _ceil_div(depth, split)
-            for block in WIDE, NARROW:
-                if width <= block.max_width and width * split <= block.max_split_tokens and split <= depth:
-                    for n_ in range(1, block.per_sm + 1):
-                        yield from _cuts(Tiling(width, split, 0, min(tiles, sms * n_), tiles, steps, 1, block), sms, n_)
+            if width * split <= MAX_SPLIT_TOKENS and split <= depth:
+                chunk_tiles = _ceil_div(panels * split, 2)
+                tiles = _ceil_div(m, width) * chunk_tiles
+                yield from _cuts(
+                    Tiling(min(tiles, sms), width, split, _ceil_div(depth, split), chunk_tiles, tiles), sms
+                )
 
 
-def _cuts(whole: Tiling, sms: int, per: int) -> Iterator[Tiling]:
+def _cuts(whole: Tiling, sms: int) -> Iterator[Tiling]:
     yield whole
     if whole.steps == 1 or whole.tiles >= _MAX_SHARED_WAVES * sms:
         return
-    share = _ceil_div(whole.tiles * whole.steps, sms * per)
+    share = _ceil_div(whole.tiles * whole.steps, sms)
     yield whole._replace(share=share, blocks=_ceil_div(whole.tiles * whole.steps, share))
-    # A cluster lies within one of the chip's groups of about 16 SMs, so larger ones leave more SMs over.
-    fitting = [size for size in range(2, _MAX_CLUSTER + 1) if whole.tiles * size <= per * (sms - max(16, 6 * (size - 1)) * (size > 2))]
-    if fitting:
-        share = _ceil_div(whole.steps, fitting[-1])
-        cluster = _ceil_div(whole.steps, share)
-        yield whole._replace(share=share, blocks=whole.tiles * cluster, cluster=cluster)
+    # A cluster lies within one of the chip's uneven groups of SMs. So any of more than two blocks leave some SMs over,
+    # and one that does not fit waits for a whole second round.
+    for size in range(_MAX_CLUSTER, 1, -1):
+        if whole.tiles * size <= sms - (size > 2) * max(16, 6 * (size - 1)):
+            share = _ceil_div(whole.steps, size)
+            cluster = _ceil_div(whole.steps, share)
+            yield whole._replace(share=share, blocks=whole.tiles * cluster, cluster=cluster)
+            return
 
 
 def _microseconds(way: Tiling) -> float:
-    stage = max(0.5 + 0.004 * way.width, 0.011 * way.width) + 0.001 * way.width * way.split
+    stage = max(0.5 + 0.004 * way.width, 0.011 * way.width) + 0.0005 * way.width * way.split
     if not way.share:
-        return _ceil_div(way.tiles, way.blocks) * (way.steps * stage + 0.5)
-    return way.share * stage + (1.5 if way.cluster > 1 else 3.5) + way.partial_bytes / 4e6
+        return _ceil_div(way.tiles, way.blocks) * (way.steps * stage + 0.7)
+    return way.share * stage + (2 if way.cluster > 1 else 4.5) + way.slot_bytes / 3e4
 
 
 def _ceil_div(a: int, b: int) -> int:

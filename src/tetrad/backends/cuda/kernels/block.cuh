@@ -19,8 +19,8 @@
 #include "load.cuh"
 
 constexpr int GEMM_THREADS = CONSUMER_THREADS + 128, WARPS = GEMM_THREADS / 32;
-constexpr int CONSUMER_REGISTERS = NARROW ? 96 : 224, PRODUCER_REGISTERS = NARROW ? 48 : 56;
-static_assert(2 * CONSUMER_REGISTERS + PRODUCER_REGISTERS == 3 * (NARROW ? 80 : 168), "what a thread starts with");
+constexpr int CONSUMER_REGISTERS = 224, PRODUCER_REGISTERS = 56;
+static_assert(2 * CONSUMER_REGISTERS + PRODUCER_REGISTERS == 3 * 168, "the block is launched with 168 a thread");
 
 template <class Schedule, class Consume>
 DEV void run_block(const GemmArgs& args, Schedule schedule, Consume consume) {
@@ -38,7 +38,7 @@ DEV void run_block(const GemmArgs& args, Schedule schedule, Consume consume) {
   fence_async_proxy();
   __syncthreads();
 
-  // Only the scheduler waits for the previous kernel: every other warp waits for the scheduler.
+  // The scheduler waits for the previous kernel, and the other loaders wait for the scheduler.
   if (warp >= CONSUMER_THREADS / 32) {
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 8) schedule();

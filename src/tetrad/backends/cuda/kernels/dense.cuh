@@ -10,12 +10,13 @@
 #include "partials.cuh"
 
 // Asked for while the previous kernel ends. That kernel might still write the weights, which a prefetch can bear.
-constexpr int PREFETCHED_STAGES = 8;
+// More would delay the first stage of a block that starts late.
+constexpr int PREFETCHED_STAGES = 4;
 
-DEV void prefetch_weights(const Gemm& gemm, const Item& item, int stages) {
+DEV void prefetch_weights(const Gemm& gemm, const Item& item) {
   const int lane = lane_index(), panel = item.slab / 2 + lane % 2, piece = item.skipped + lane / 2;
-  if (panel * 2 < item.end_slab && item.slab % 2 == 0 && lane / 2 < min(item.steps, stages) * item.split &&
-      piece < gemm.depth())
+  const bool wanted = lane / 2 < min(item.steps, PREFETCHED_STAGES) * item.split && piece < gemm.depth();
+  if (wanted && panel * 2 < item.end_slab && item.slab % 2 == 0)
     prefetch_bulk(gemm.weights + ((u64)panel * gemm.depth() + piece) * 2 * PIECE_BYTES, 2 * PIECE_BYTES);
   __syncwarp();
 }
@@ -23,24 +24,23 @@ DEV void prefetch_weights(const Gemm& gemm, const Item& item, int stages) {
 // An item's `chunk` is its tile's number.
 DEV void schedule_dense(const DenseArgs& args) {
   const Gemm& gemm = args.matrix();
-  const int tokens = args.gemm.routes, steps = args.steps(), period = args.period(), chunk_tiles = args.chunk_tiles();
-  const int tiles = ceil_div(tokens, args.width) * chunk_tiles, slabs = tile_slabs(args.split);
-  int tile = args.share ? blockIdx.x * args.share / period : blockIdx.x;
-  int step = args.share ? blockIdx.x * args.share % period : 0, left = args.share ? args.share : steps;
+  const int tokens = args.gemm.routes, width = args.width, split = args.split, slabs = tile_slabs(split);
+  u32 tile = args.share ? blockIdx.x * args.share / args.period : blockIdx.x;
+  int step = args.share ? blockIdx.x * args.share - tile * args.period : 0, left = args.share ? args.share : args.steps;
   ItemQueue queue;
-  for (LoaderRing ring; tile < tiles && left > 0; step = 0) {
-    const int first = tile / chunk_tiles * args.width, slab = tile % chunk_tiles * slabs;
-    const int mine = min(steps - step, left);
-    const Item item = {min(args.width, tokens - first), first, tile, 0, 0, args.split, mine,
-                       slab, min(slab + slabs, 2 * gemm.panels()), mine, step * args.split};
-    if (queue.index == 0) prefetch_weights(gemm, item, args.gemm.may_split & 63), wait_for_previous_kernel();
+  for (LoaderRing ring; tile < args.tiles && left > 0; step = 0) {
+    const int chunk = tile < args.chunk_tiles ? 0 : tile / args.chunk_tiles, first = chunk * width;
+    const int slab = (tile - chunk * args.chunk_tiles) * slabs, steps = min((int)args.steps - step, left);
+    const Item item = {min(width, tokens - first), first, (int)tile, 0, 0, split, steps,
+                       slab, min(slab + slabs, 2 * gemm.panels()), steps, step * split};
     queue.push(item);
-    load_weights(ring, gemm, item, tokens > args.width);
+    if (queue.index == 1) prefetch_weights(gemm, item), wait_for_previous_kernel();
+    load_weights(ring, gemm, item, tokens > width);
     queue.wait_for_room();
-    if (args.share) ++tile, left -= period - step;
+    if (args.share) ++tile, left -= args.period - step;
     else tile += gridDim.x;
   }
-  start_next_kernel();
+  start_next_kernel();  // not before, or its prefetch would compete with these loads
   queue.push({});
 }
 
@@ -48,6 +48,7 @@ DEV void consume_dense(const DenseArgs& args) {
   const int group = uniform(threadIdx.x / 128);
   const Gemm& gemm = args.matrix();
   Ring ring;
+  wait_for_previous_kernel();  // the first item is listed ahead of it, so that the gatherers get ready
   for (ItemQueue queue;; queue.pop()) {
     const Item item = queue.front();
     if (!item.count) return;
@@ -74,7 +75,6 @@ DEV void consume_dense(const DenseArgs& args) {
 }
 
 DEV void run_dense(const DenseArgs& args) {
-  if (!(args.gemm.may_split & 64)) start_next_kernel();
   run_block(args.gemm, [&] { schedule_dense(args); }, [&] {
     consume_dense(args);
     if (args.cluster > 1) sum_in_cluster(args);

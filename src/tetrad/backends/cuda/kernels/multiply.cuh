@@ -72,7 +72,6 @@ DEV void multiply_wgmma(Accumulators& acc, Ring& ring, int group, int split, int
         wgmma<WIDTH>(acc[slab], a[i], b + k / 4 * WIDTH * 8 + k % 4 * 2, k > 0 || step > 0);
       }
       wgmma_commit();
-      if (NARROW && first == 0) wgmma_wait();  // frees the fragments' registers
     }
     wgmma_wait();
 #pragma unroll

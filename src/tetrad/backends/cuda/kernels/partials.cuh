@@ -11,15 +11,14 @@ struct DenseArgs {
   const void* bias;
   float4* partials;
   int wide_bias;  // FP32, not the activations' type
-  int width;      // of a chunk
-  int split;
-  int share;  // stages per block; 0: whole tiles
-  int cluster;
+  u32 width;      // of a chunk
+  u32 split;
+  u32 steps;  // stages in a tile
+  u32 chunk_tiles, tiles;
+  u32 share;  // stages per block; 0: whole tiles
+  u32 period, cluster;
 
   DEV const Gemm& matrix() const { return gemm.gemms[0]; }
-  DEV int steps() const { return ceil_div(matrix().depth(), split); }
-  DEV int period() const { return cluster > 1 ? cluster * share : steps(); }
-  DEV int chunk_tiles() const { return ceil_div(matrix().panels() * split, 2); }
   DEV int tile_threads() const { return split == 1 ? 256 : 128; }
   DEV int slot_size() const { return width / 4 * tile_threads(); }
 
@@ -49,9 +48,9 @@ struct Summer {
   char* out;
 
   DEV Summer(const DenseArgs& args, u32 tile, u32 index, u32 stride) : index(index), stride(stride) {
-    const u32 thread = index & args.tile_threads() - 1, slab = tile % args.chunk_tiles() * tile_slabs(args.split);
+    const u32 thread = index & args.tile_threads() - 1, slab = tile % args.chunk_tiles * tile_slabs(args.split);
     row = slab / 2 * PANEL_ROWS + thread / 4 * 4, live = Rows::live_from(row, args.matrix(), slab, args.split);
-    first_token = tile / args.chunk_tiles() * args.width + thread % 4 * 2;
+    first_token = tile / args.chunk_tiles * args.width + thread % 4 * 2;
     size = live ? args.slot_size() : 0;
     out = args.matrix().out + row * 2;
   }
@@ -97,7 +96,7 @@ DEV void sum_in_cluster(const DenseArgs& args) {
   const float4 bias = args.bias_of(summer.row);
   __syncwarp();
   cluster_wait();
-  summer.run<2, NARROW ? 4 : 8>(args, bias, args.cluster, [](int part) { return (const float4*)peer_shared(part); });
+  summer.run<2, 8>(args, bias, args.cluster, [](int part) { return (const float4*)peer_shared(part); });
   cluster_arrive_relaxed(), cluster_wait();  // a block's shared memory must outlive its readers
 }
 
@@ -106,8 +105,8 @@ constexpr int SUM_THREADS = 256;
 // The kernel that follows if shares cross the tiles' edges. Each tile has the same number of its blocks.
 extern "C" __global__ void __launch_bounds__(SUM_THREADS) sum_partials(const __grid_constant__ DenseArgs args) {
   start_next_kernel();
-  const u32 blocks = gridDim.x / (ceil_div(args.gemm.routes, args.width) * args.chunk_tiles());
-  const u32 tile = blockIdx.x / blocks, steps = args.steps(), first = tile * steps / args.share;
+  const u32 blocks = gridDim.x / args.tiles;
+  const u32 tile = blockIdx.x / blocks, steps = args.steps, first = tile * steps / args.share;
   Summer summer(args, tile, blockIdx.x % blocks * SUM_THREADS + threadIdx.x, blocks * SUM_THREADS);
   const int parts = ((tile + 1) * steps - 1) / args.share - first + 1;
   const float4* slots = args.partials + (u64)(first + tile) * args.slot_size();

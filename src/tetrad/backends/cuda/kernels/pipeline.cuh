@@ -49,10 +49,10 @@ struct __align__(16) Item {
 
 constexpr int STAGE_WEIGHTS = 4 * PIECE_BYTES;
 constexpr int STAGE_TOKENS = (STAGE_WEIGHTS + 1023) / 1024 * 1024;  // where they start, aligned for the swizzle
-constexpr int RING_BYTES = (NARROW ? 112 : 226) * 1024;
+constexpr int RING_BYTES = 226 * 1024;
 constexpr int STAGES = 16;     // sets of barriers, more than the ring ever holds stages
 constexpr int ITEM_SLOTS = 2;  // items a block may hold: more would prefetch further, and balance worse
-constexpr int MAX_SPLIT_TOKENS = NARROW ? 64 : 192;  // tokens times split, at most: such a stage fits the ring three times
+constexpr int MAX_SPLIT_TOKENS = 192;  // tokens times split, at most: such a stage fits the ring three times
 constexpr int GATHER_THREADS = 64, CONSUMER_THREADS = 256;
 
 struct StageBarriers { u64 granted, landed, full, empty; };

@@ -3,7 +3,7 @@
 #include "ptx.cuh"
 
 constexpr u32 ALL_LANES = ~0u;
-constexpr int MAX_WIDTH = NARROW ? 32 : 128;  // most tokens in a tile: their accumulators take 128 registers
+constexpr int MAX_WIDTH = 128;           // most tokens in a tile: their accumulators take 128 registers
 constexpr int WIDTHS = MAX_WIDTH / 8;    // wgmma's N comes in steps of 8
 constexpr int ANY_WIDTH = WIDTHS + 1;
 

@@ -82,10 +82,11 @@ DEV void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" :::
 
 // Global memory
 
-// base + row * stride, kept as one 32 by 32 bit multiplication.
+// base + row * stride. ptxas makes one instruction of this, but three or four of a mad.wide.
 template <class Byte> DEV Byte* row_address(Byte* base, u32 row, u32 stride) {
   Byte* address;
-  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "r"(stride), "l"(base));
+  asm("{.reg .u32 l, h; mov.b64 {l, h}, %3; mad.lo.cc.u32 l, %1, %2, l; madc.hi.u32 h, %1, %2, h; mov.b64 %0, {l, h};}"
+      : "=l"(address) : "r"(row), "r"(stride), "l"(base));
   return address;
 }
 
