@@ -3,6 +3,9 @@
 import torch
 
 import tetrad
+from tetrad import repeats
+from tetrad.backends.cuda import tiling
+from tetrad.formats import SCHEMES
 
 import oracle
 import samples
@@ -30,6 +33,17 @@ for experts, hidden, intermediate, tokens in (4, 96, 32, 8), (2, 2080, 160, 3), 
         tetrad.grouped_contiguous(x, p, ids[:, 0].sort().values)
         for block_m in 8, 100:
             tetrad.indexed(x, p, *tetrad.align(ids, experts, block_m), top_k=2, block_m=block_m)
+
+for scheme, dtype in samples.COVERING:
+    hidden, intermediate = (384, 128) if SCHEMES[scheme].group else (386, 66)
+    weights, x = samples.layer_weights(2, hidden, intermediate, scheme=scheme), samples.rows(9, hidden, dtype=dtype)
+    tetrad.Experts(*weights).cuda()(*gpu(x, *samples.routing(9, 2, 2)))
+
+for m, n, k in (5, 385, 1184), (41, 260, 640), (131, 130, 384):
+    x, bias, p = gpu(samples.rows(m, k), samples.rows(n), tetrad.pack(samples.weight(1, n, k)))
+    for way in list(tiling.candidates(m, n, k, 132)):
+        tiling.choose, repeats.known = lambda *_, way=way: way, {}
+        tetrad.linear(x, p, bias)
 
 torch.cuda.synchronize()
 print("all cases ran")

@@ -2,12 +2,15 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from tetrad import cli
-from tetrad.bench import ours
+from tetrad.bench import cases, ours, timing, workloads
+from tetrad.bench.runner import Runner
+from tetrad.target import default_device
 
 import samples
 import writers
@@ -40,6 +43,17 @@ def test_bench_saves_its_rows(tmp_path, capsys):
 def test_bench_on_checkpoints(name, capsys):
     assert cli.main(["bench", str(samples.SHARED / name), "--burst"]) == 0
     assert "cases passed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("case", [cases.MODELS[1], cases.MODELS[4], cases.MODELS[8], cases.DENSE[0]])
+def test_each_kind_of_case_is_checked_and_timed(case, monkeypatch):
+    monkeypatch.setattr(workloads, "_COLD_BYTES", 1)
+    shape, device = (
+        replace(case.shape, experts=min(case.shape.experts, 8), hidden=256, intermediate=128),
+        default_device(),
+    )
+    (row,) = Runner(device, timing.BURST, None).run(workloads.random_model(shape, device), [replace(case, shape=shape)])
+    assert 0 < row.error["tetrad"] < 1.2e-2 and row.us["tetrad"][0] > 0
 
 
 def test_bench_on_one_rank_of_a_checkpoint(tmp_path, capsys):

@@ -4,13 +4,18 @@ import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 from tetrad import cli
 from tetrad.backends.cuda import cache, compiler, programs
 from tetrad.bench import floors
+from tetrad.formats import SCHEMES, Scheme
+
+import samples
 
 try:
     compiler.nvrtc_version()
@@ -28,16 +33,46 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def test_every_program_compiles_without_spills_or_serialised_wgmma(folder, capsys):
+def assert_clean(program):
+    binary = compiler.build(program, programs.ARCH)
+    memory = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", binary.log)
+    assert binary.cubin.startswith(b"\x7fELF") and set(memory) == {"0"}, binary.log
+    assert not re.search(r"C75\d\d|serialized|warning", binary.log), binary.log
+    assert program.name in ("routing", "read") or "Used 168 registers" in binary.log  # what setmaxnreg shares out
+    return binary
+
+
+def test_every_int4_program_compiles_without_spills_or_serialised_wgmma(folder, capsys):
+    everything = programs.everything([Scheme()], torch.bfloat16)
     assert cli.main(["compile", "--arch", "sm_90"]) == 0
-    assert capsys.readouterr().out.count("compiled in") == len(programs.everything()) == len(list(folder.iterdir()))
-    for program in *programs.everything(), floors.read_program():
-        binary = compiler.build(program, programs.ARCH)
-        assert binary.cubin.startswith(b"\x7fELF") and binary.cached == (program.name != "read")
-        memory = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", binary.log)
-        assert set(memory) == {"0"} and not re.search(r"C75\d\d|serialized|warning", binary.log), binary.log
-        if program.name not in ("routing", "read"):
-            assert "Used 168 registers" in binary.log  # what setmaxnreg shares out
+    assert capsys.readouterr().out.count("compiled in") == len(everything) == len(list(folder.iterdir()))
+    assert all(assert_clean(program).cached for program in everything)
+    assert_clean(floors.read_program())
+
+
+def test_every_decode_compiles_as_cleanly(folder):
+    layers = [programs.layer(SCHEMES[scheme], dtype, "silu", True) for scheme, dtype in samples.COVERING[1:]]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(assert_clean, layers))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("scheme", "dtype"), samples.KINDS, ids=str)
+def test_every_format_compiles_as_cleanly(scheme, dtype):
+    """This needs no GPU, but the tests that do have filled the cache."""
+    kind = SCHEMES[scheme], dtype
+    for program in programs.gemm(*kind), programs.dense(*kind), programs.layer(*kind, "silu", True):
+        assert_clean(program)
+
+
+def test_compile_takes_formats_a_dtype_and_an_activation(folder, monkeypatch, capsys):
+    monkeypatch.setattr(compiler, "_compile", lambda *_: compiler.Binary(b"", "", cached=False))
+    arguments = "compile --format nvfp4 --format int4_row_zeros --dtype float16 --activation situ"
+    assert cli.main(arguments.split()) == 0
+    names = {
+        f"{kind}_{scheme}_f16" for kind in ("gemm", "dense", "layer_situ") for scheme in ("nvfp4", "int4_row_zeros")
+    }
+    assert set(re.findall(r"(\w+): compiled", capsys.readouterr().out)) == {"routing", *names}
 
 
 def test_the_key_covers_source_headers_and_architecture(folder):
@@ -63,7 +98,7 @@ def test_a_failed_compile_shows_its_log_and_is_not_cached(folder):
 
 def test_a_cache_that_cannot_be_written(folder, capsys, monkeypatch):
     folder.touch()  # a file in the way stops even root
-    monkeypatch.setattr(programs, "everything", lambda _: [TOY])
+    monkeypatch.setattr(programs, "everything", lambda *_: [TOY])
     with pytest.warns(RuntimeWarning, match="TETRAD_CACHE_DIR"):
         assert compiler.build(TOY, "sm_90a").cubin
         assert cli.main(["compile"]) == 1

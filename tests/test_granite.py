@@ -15,6 +15,8 @@ import tetrad
 
 import oracle
 
+pytestmark = pytest.mark.skipif("TETRAD_GRANITE" not in os.environ, reason="TETRAD_GRANITE is not set")
+
 MODEL, LAYER, NAMES = "ibm-granite/granite-3.1-1b-a400m-instruct", 12, ("gate", "up", "down")
 
 # The opening of Herman Melville's Moby-Dick (1851).
@@ -41,15 +43,25 @@ def record():
     return {name: tensor.contiguous() for name, tensor in tensors.items()}
 
 
-@pytest.mark.skipif("TETRAD_GRANITE" not in os.environ, reason="TETRAD_GRANITE is not set")
-def test_a_pretrained_layer(real_device):
+def recorded(device):
     path = Path(os.environ["TETRAD_GRANITE"])
     if not path.exists():
         save_file(record(), path)
-    saved = load_file(path, device=str(real_device))
+    return load_file(path, device=str(device))
+
+
+def test_a_pretrained_layer(real_device):
+    saved = recorded(real_device)
     weights = [tetrad.QuantizedWeight(saved[f"{name}.codes"], saved[f"{name}.scales"], "int4") for name in NAMES]
     x, ids, router_weights = saved["x"], saved["ids"], saved["weights"]
     y = tetrad.Experts(*weights)(x, ids, router_weights)
     oracle.assert_rows(y, oracle.layer(x, weights, ids, router_weights), oracle.LAYER_TOLERANCE)
     # Four bits cost each matrix about 10%. Mixing up gate and up, or the experts, would cost about 100%.
     oracle.assert_rows(y, saved["unquantized"], 0.3)
+
+
+@pytest.mark.parametrize("format", ["int4", "mxfp4", "nvfp4"])
+def test_quantizing_it_straight_from_the_hub(format):
+    saved = recorded("cpu")
+    experts = tetrad.load_experts(MODEL, LAYER, device="cpu", quantize=format)
+    oracle.assert_rows(experts(saved["x"], saved["ids"], saved["weights"]), saved["unquantized"], 0.3)

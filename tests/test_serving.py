@@ -6,6 +6,7 @@ import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ import torch
 import tetrad
 from tetrad import dispatch
 from tetrad.backends.cuda import compiler
+from tetrad.formats import SCHEMES
 
 import oracle
 import samples
@@ -135,6 +137,36 @@ def test_layers_back_to_back(unpoisoned):
         assert_same_bits(y, expected)
 
 
+@pytest.mark.parametrize(("tokens", "size"), [(5, 1024), (5, 5120), (65, 5120), (26, 8960), (300, 2048)])
+def test_dense_layers_back_to_back(unpoisoned, tokens, size):
+    """Each reads what the last wrote. The sizes give whole tiles, clusters, and shares that a second kernel adds."""
+    w, x = samples.weight(1, size, size, GPU, scheme="nvfp4"), samples.rows(tokens, size, device=GPU)
+    p = tetrad.pack(w)
+
+    def chain(between):
+        y = x
+        for _ in range(4):
+            y = tetrad.linear(y, p, y[0])
+            between()
+        return y
+
+    expected = chain(torch.cuda.synchronize)
+    assert expected.isfinite().all() and expected.any()
+    assert_rows(tetrad.linear(x, p), x.double() @ oracle.values(w, 0).T)
+    graph, replayed = capture(lambda: chain(lambda: None))
+    torch.cuda._sleep(20_000_000)  # lets the host get ahead
+    results = [chain(lambda: None) for _ in range(25)]
+    graph.replay()
+    for y in *results, replayed:
+        assert_same_bits(y, expected)
+
+
+def test_a_dense_output_of_more_than_2_to_the_32_elements():
+    w, x = samples.weight(1, 57_344, 64, GPU), samples.rows(74_999, 64, device=GPU)
+    picked = torch.cat([torch.arange(0, len(x), 997), torch.arange(len(x) - 20, len(x))])
+    assert_rows(tetrad.linear(x, tetrad.pack(w))[picked], x[picked].double() @ oracle.values(w, 0).T)
+
+
 def test_two_streams_and_two_graphs_at_once():
     _, experts, first = layer(300)
     batches, streams = (first, layer(7, seed=1)[2]), (torch.cuda.Stream(), torch.cuda.Stream())
@@ -190,6 +222,9 @@ def test_finishes_while_another_stream_holds_sms(sms):
     weights, experts, inputs = layer(200)
     hold = Device(0).load(compiler.Program("hold", HOLD), "hold", 200 * 1024)
     flags = ints([0, 0, 0], GPU)  # blocks started, released, timed out
+    dense = [tetrad.pack(samples.weight(1, n, 5120, GPU)) for n in (1024, 5120, 17408)]
+    x = samples.rows(65, 5120, device=GPU)
+    alone = [tetrad.linear(x, p) for p in dense]
     experts(*inputs)
     flags[1].fill_(0)  # every kernel used below is now loaded: loading one would wait for `hold`
     torch.cuda.synchronize()
@@ -197,10 +232,11 @@ def test_finishes_while_another_stream_holds_sms(sms):
         hold(sms, 1, struct.pack("P", flags.data_ptr()))
     while flags.tolist()[0] < sms:
         pass
-    y = experts(*inputs)
+    y, beside = experts(*inputs), [tetrad.linear(x, p) for p in dense]
     flags[1].fill_(1)
     torch.cuda.synchronize()
     assert flags.tolist() == [sms, 1, 0]
+    assert_same_bits(torch.cat(beside, 1), torch.cat(alone, 1))
     assert_layer(y, weights, inputs)
 
 
@@ -233,6 +269,14 @@ def test_weights_past_2_to_the_32_bytes_pack_in_little_memory():
     assert_rows(tetrad.grouped_contiguous(x, p, m_indices), oracle.gemm(x, w, m_indices))
 
 
+@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4", "int4_g32_zeros_fp16", "int4_row_zeros"])
+def test_every_format_packs_in_little_memory(scheme):
+    weights = samples.layer_weights(8, 7168, 2048, GPU, scheme=scheme)
+    torch.cuda.reset_peak_memory_stats()
+    experts = tetrad.Experts(*weights)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 256 << 20 and experts.num_experts == 8
+
+
 def test_scratch_is_the_two_results_and_routing():
     _, experts, inputs = layer(4096)
     out, routes = experts(*inputs), 4096 * 4
@@ -242,44 +286,51 @@ def test_scratch_is_the_two_results_and_routing():
     assert stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"] <= routes * ((1024 + 512) * 2 + 5)
 
 
-@pytest.mark.parametrize("first", range(0, 2000, 125))
+@pytest.mark.parametrize("first", range(0, 4000, 125))
 def test_soak(first, use_backend):
+    """Half of the cases are INT4 in groups of 32 with BF16; the others take turns at every format and type."""
     for seed in range(first, first + 125):
         choose = random.Random(seed)
         use_backend("wgmma", choose.choice([132, 132, 114, 78, 7]))
+        scheme, dtype = samples.KINDS[0 if seed % 2 else seed // 2 % len(samples.KINDS)]
         count, top_k = choose.randint(1, choose.choice([4, 4, 12, 40])), choose.randint(1, 8)
-        hidden, intermediate = (32 * choose.randint(2, choose.choice([8, 40, 130])) for _ in range(2))
-        tokens, source = choose.randint(1, choose.choice([4, 40, 600])), samples.rng(seed, GPU)
-        weights, x = (
-            samples.layer_weights(count, hidden, intermediate, GPU, seed),
-            samples.rows(tokens, hidden, device=GPU),
+        unit = SCHEMES[scheme].group or choose.choice([2, 8])
+        hidden, intermediate = (
+            unit * (choose.randint(128, choose.choice([256, 1280, 4160])) // unit) for _ in range(2)
         )
+        tokens, source = choose.randint(1, choose.choice([4, 40, 600])), samples.rng(seed, GPU)
+        weights = samples.layer_weights(count, hidden, intermediate, GPU, seed, scheme)
+        x, w = samples.rows(tokens, hidden, device=GPU, dtype=dtype), weights[0]
         ids = (torch.rand(tokens, top_k, **source) ** choose.choice([1, 3]) * (count + 1)).int() - choose.randint(0, 1)
-        form, p = choose.choice(["layer", "layer", "indexed", "contiguous", "masked"]), tetrad.pack(weights[0])
+        form, p = choose.choice(["layer", "layer", "indexed", "contiguous", "masked", "dense"]), tetrad.pack(w)
+        if form == "layer":
+            inputs = ids, torch.rand(tokens, top_k, **source) + 0.1
+            y = tetrad.Experts(*weights, batch_invariant=seed % 5 == 0)(x, *inputs)
+            expected = oracle.layer(x, weights, *inputs)
+        elif form == "indexed":
+            block_m = choose.randint(8, 128)
+            y = tetrad.indexed(x, p, *tetrad.align(ids, count, block_m), top_k=top_k, block_m=block_m)
+            expected = oracle.gemm(x, w, ids, top_k)
+        elif form == "contiguous":
+            m_indices = ids[:, 0].sort().values
+            y, expected = tetrad.grouped_contiguous(x, p, m_indices), oracle.gemm(x, w, m_indices)
+        elif form == "masked":
+            counts, x = torch.randint(tokens + 1, (count,), **source).int(), x.expand(count, -1, -1)
+            y = tetrad.grouped_masked(x, p, counts).flatten(0, 1)
+            expected = oracle.gemm(x.flatten(0, 1), w, samples.masked_experts(counts, tokens))
+        else:
+            y, expected = tetrad.linear(x, replace(p, data=p.data[:1])), x.double() @ oracle.values(w, 0).T
         try:
-            if form == "layer":
-                inputs = x, ids, torch.rand(tokens, top_k, **source) + 0.1
-                assert_layer(tetrad.Experts(*weights, batch_invariant=seed % 5 == 0)(*inputs), weights, inputs)
-            elif form == "indexed":
-                block_m = choose.randint(8, 128)
-                y = tetrad.indexed(x, p, *tetrad.align(ids, count, block_m), top_k=top_k, block_m=block_m)
-                assert_rows(y, oracle.gemm(x, weights[0], ids, top_k))
-            elif form == "contiguous":
-                m_indices = ids[:, 0].sort().values
-                assert_rows(tetrad.grouped_contiguous(x, p, m_indices), oracle.gemm(x, weights[0], m_indices))
-            else:
-                counts, x = torch.randint(tokens + 1, (count,), **source).int(), x.expand(count, -1, -1)
-                expected = oracle.gemm(x.flatten(0, 1), weights[0], samples.masked_experts(counts, tokens))
-                assert_rows(tetrad.grouped_masked(x, p, counts).flatten(0, 1), expected)
+            assert_rows(y, expected, LAYER_TOLERANCE if form == "layer" else oracle.GEMM_TOLERANCE, dtype)
         except AssertionError as error:
-            raise AssertionError(f"seed {seed}, {form}") from error
+            raise AssertionError(f"seed {seed}, {form}, {scheme}, {dtype}") from error
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
 def test_compute_sanitizer(tool, monkeypatch):
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # every tensor is an allocation of its exact size
-    ours = ["--kernel-name", "regex=^(gemm|layer_|plan_|sort_routes|combine)"]
+    ours = ["--kernel-name", "regex=^(gemm_|layer_|dense_|sum_partials|plan_|sort_routes|combine)"]
     script = [sys.executable, Path(__file__).with_name("small_cases.py")]
     # cuda-bindings probes the driver for functions that it may lack, which would count as errors.
     command = ["compute-sanitizer", "--tool", tool, "--report-api-errors", "no", *ours, *script]

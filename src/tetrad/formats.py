@@ -28,7 +28,9 @@ class Scheme(NamedTuple):
     def name(self) -> str:
         if self.format != INT4:
             return self.format
-        return f"int4_{f'g{self.group}' if self.group else 'row'}{'_zeros' * self.zeros}{'_fp16' * self.fp16_scales}"
+        # torch.compile may make the group symbolic. It can compare that, but not format it.
+        group = next((f"g{size}" for size in GROUP_SIZES[INT4] if size == self.group), "row")
+        return f"int4_{group}{'_zeros' if self.zeros else ''}{'_fp16' if self.fp16_scales else ''}"
 
     @property
     def scale_dtype(self) -> torch.dtype:

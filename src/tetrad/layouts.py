@@ -16,7 +16,7 @@ from tetrad.formats import INT4, MXFP4, NVFP4, WHOLE_ROW, Scheme
 PANEL_ROWS = 128
 PIECE_COLUMNS = 128
 PIECE_CODES = 4096
-_GLOBAL_SCALE_BYTES = 128  # 16 copies of two floats: threads load their own, and every expert starts on a cache line
+_GLOBAL_SCALE_BYTES = 128  # 16 copies of two floats, so that every expert starts on a cache line
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from tetrad import layouts
 from tetrad.backends.cuda.programs import MAX_SPLIT_TOKENS, MAX_WIDTH
 
 _MAX_CLUSTER = 8
-_MAX_SHARED_WAVES = 8  # beyond this, whole tiles waste little, and the partial sums would be large
+_MAX_SHARED_WAVES = 3  # beyond this, whole tiles are better: they waste little, and meet each other's weights in L2
 
 
 class Tiling(NamedTuple):
@@ -70,10 +70,11 @@ def _cuts(whole: Tiling, sms: int) -> Iterator[Tiling]:
 
 
 def _microseconds(way: Tiling) -> float:
-    stage = max(0.5 + 0.004 * way.width, 0.011 * way.width) + 0.0005 * way.width * way.split
+    """Less a constant. Fitted to NVFP4 on an H200, where it picks a way within 5% of the best."""
+    stage = max(0.5 + 0.005 * way.width, 0.011 * way.width) + 0.0005 * way.width * way.split
     if not way.share:
         return _ceil_div(way.tiles, way.blocks) * (way.steps * stage + 0.7)
-    return way.share * stage + (2 if way.cluster > 1 else 4.5) + way.slot_bytes / 3e4
+    return way.share * stage + (2 if way.cluster > 1 else 4.5) + way.slot_bytes / 4e4
 
 
 def _ceil_div(a: int, b: int) -> int:

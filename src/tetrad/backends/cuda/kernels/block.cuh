@@ -3,12 +3,13 @@
 //   warps 0-7    two consumer warpgroups: decode, multiply, store        multiply.cuh, epilogue.cuh
 //   warp  8      scheduler: claims and lists items, loads their weights  schedule.cuh, load.cuh
 //   warp  9      relay: fences the gathered tokens for wgmma             load.cuh
-//   warps 10-11  gatherers: copy token rows, 16 bytes at a time          load.cuh
+//   warps 10-11  gatherers: copy token rows, and write the item's notes  load.cuh
 //
-// Shared memory (pipeline.cuh): a 226 KiB ring of stages, then 2 items, then the barriers.
+// Shared memory (pipeline.cuh): a 221 KiB ring of stages, then 2 items with their notes, then the barriers.
 //
 //   barrier   one per   waited on by      arrivals
 //   listed    item      all other warps   the scheduler
+//   noted     item      consumers         2 gatherer warps, one with the factors' bytes
 //   retired   item      scheduler         11 other warps
 //   granted   stage     gatherers         the scheduler, once the stage's bytes are free
 //   landed    stage     relay             64 gatherer threads
@@ -33,17 +34,18 @@ DEV void run_block(const GemmArgs& args, Schedule schedule, Consume consume) {
       barrier_init(stage.granted, 1), barrier_init(stage.landed, GATHER_THREADS);
       barrier_init(stage.full, 2), barrier_init(stage.empty, CONSUMER_THREADS / 32);
     }
-    if (warp < ITEM_SLOTS) barrier_init(shared.listed[warp], 1), barrier_init(shared.retired[warp], WARPS - 1);
+    if (const int i = WARPS - 1 - warp; i < ITEM_SLOTS)
+      barrier_init(shared.listed[i], 1), barrier_init(shared.noted[i], 2), barrier_init(shared.retired[i], WARPS - 1);
   }
   fence_async_proxy();
   __syncthreads();
 
-  // The scheduler waits for the previous kernel, and the other loaders wait for the scheduler.
+  // The scheduler waits for the previous kernel, and so does whoever could read global memory before it grants a stage.
   if (warp >= CONSUMER_THREADS / 32) {
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 8) schedule();
     else if (warp == 9) relay_tokens();
-    else gather_tokens(args);
+    else gather_tokens(args, warp == 10);
   } else {
     if (warp == 1) prefetch_small_x(args);
     grow_registers<CONSUMER_REGISTERS>();

@@ -87,15 +87,12 @@ struct Groups {
   }
 };
 
-// What a thread's four rows were divided by. It stays as it is stored until the results are.
+// What a thread's four rows were divided by. NVFP4 has only one factor for the even rows and one for the odd.
 struct Factors {
-  uint2 stored;
+  static constexpr int ROW_BYTES = NVFP4 ? 0 : GROUP ? 1 : 2, FIXED_BYTES = NVFP4 ? 16 : 0;
+  const uint4 stored;
 
-  DEV void load(const char* factors, u32 first_row) {
-    if constexpr (NVFP4) stored = ((const uint2*)factors)[threadIdx.x % 16];
-    else if constexpr (GROUP > 0) stored.x = *(const u32*)(factors + first_row);
-    else stored = *(const uint2*)(factors + first_row * 2);
-  }
+  DEV explicit Factors(u32 at) : stored(load_shared<NVFP4 ? 8 : 4 * ROW_BYTES>(at)) {}
 
   DEV float of(int row) const {
     const float decoded = NVFP4 ? 0x1p7f : MXFP4 ? 0x1p-1f : FP16 ? 0x1p-11f : row % 2 ? 0x1p2f : 0x1p6f;

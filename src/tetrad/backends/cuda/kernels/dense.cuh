@@ -53,23 +53,23 @@ DEV void consume_dense(const DenseArgs& args) {
     const Item item = queue.front();
     if (!item.count) return;
     const int width = item.width(), split = item.split, slab = item.slab + (split == 1 ? group * 2 : 0);
-    Rows rows;
-    rows.move_to(gemm, gemm.factors(0), slab, split);
+    Rows rows(queue.notes(), item);
+    rows.move_to(gemm, nullptr, slab, split);
     rows.bias = args.share ? float4{} : args.bias_of(rows.first);
     __syncwarp();
+    queue.wait_for_notes();
     Accumulators acc;
     with_width(width, [&]<int WIDTH>() { multiply<WIDTH>(acc, ring, group, split, item.steps, item.steps, [] {}); });
     if (split > 1) reduce_split(acc, ring, group, split, width);
     warp_arrive(ring.empty());
     if (args.cluster > 1) sync_threads_named<CONSUMER_THREADS>();  // the sums replace the stages
     if (slab >= item.end_slab || (split > 1 && group == 1)) continue;
-    const Routes routes(args.gemm, item);
     const bool vector = split < 4 && gemm.n % 4 == 0;
     float4* slot = args.cluster > 1 ? (float4*)shared_memory().ring
                                     : args.partials + (u64)(blockIdx.x + item.chunk) * args.slot_size();
     if (args.share) store_partial(acc, rows, slot, args.tile_threads(), width);
-    else if (vector) store<identity, false, true, MAX_WIDTH>(acc, rows, routes, args.gemm, gemm, width);
-    else store<identity, false, false, MAX_WIDTH>(acc, rows, routes, args.gemm, gemm, width);
+    else if (vector) store<identity, false, true, MAX_WIDTH>(acc, rows, args.gemm, gemm, width);
+    else store<identity, false, false, MAX_WIDTH>(acc, rows, args.gemm, gemm, width);
     __syncwarp();
   }
 }

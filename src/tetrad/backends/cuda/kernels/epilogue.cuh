@@ -37,26 +37,30 @@ DEV void reduce_split(Accumulators& acc, const Ring& ring, int group, int split,
 
 // A thread's four rows of a tile.
 struct Rows {
+  u32 routes_at, factors_at;  // in shared memory; of token 0 and of row 0
   u32 first;
   u32 live;  // bit i: row first + i is in the matrix and in the tile
-  Factors factors;
   float4 bias;
+
+  DEV Rows(const Notes& notes, const Item& item)
+      : routes_at(shared_address(notes.routes)), factors_at(notes.factors_of_row_0(item)) {}
 
   DEV static u32 live_from(int first, const Gemm& gemm, u32 slab, int split) {
     return (1 << min(max(gemm.n - first, 0), 4)) - 1 & (split == 4 ? 3 << slab % 2 * 2 : 15);
   }
 
-  // Called before the main loop, which hides the loads.
-  DEV void move_to(const Gemm& gemm, const char* expert_factors, u32 slab, int split) {
+  // Called before the main loop, which hides the load.
+  DEV void move_to(const Gemm& gemm, const char* biases, u32 slab, int split) {
     first = slab / 2 * PANEL_ROWS + threadIdx.x % 128 / 4 * 4;
     live = live_from(first, gemm, slab, split);
-    factors.load(expert_factors, live ? first : 0);
-    bias = gemm.bias_offset && live ? *(const float4*)(expert_factors + (gemm.bias_offset + first * 4)) : float4{};
+    bias = biases && live ? *(const float4*)(biases + first * 4) : float4{};
     __syncwarp();
   }
 
+  DEV Factors factors() const { return Factors(factors_at + first * Factors::ROW_BYTES); }
+
   // The results for one token, which is accumulator i of the even rows.
-  DEV float4 results(const Accumulators& acc, int i) const {
+  DEV float4 results(const Accumulators& acc, const Factors& factors, int i) const {
     return {fmaf(acc[0][i], factors.of(0), bias.x), fmaf(acc[0][i + 2], factors.of(1), bias.y),
             fmaf(acc[1][i], factors.of(2), bias.z), fmaf(acc[1][i + 2], factors.of(3), bias.w)};
   }
@@ -71,17 +75,16 @@ DEV void store_singly(bool wanted, u32 live_rows, char* to, uint2 values) {
 
 // With VECTOR, the thread's rows are all live or all dead, and a token's features leave in one store.
 template <class Activation, bool GATED, bool VECTOR, int WIDTH>
-DEV void store(const Accumulators& acc, const Rows& rows, const Routes& routes, const GemmArgs& args, const Gemm& gemm,
-               int width) {
+DEV void store(const Accumulators& acc, const Rows& rows, const GemmArgs& args, const Gemm& gemm, int width) {
   constexpr int FEATURES = GATED ? 2 : 4;
   char* out = gemm.out + rows.first / 4 * FEATURES * 2;
   const u32 stride = gemm.out_stride, limit = rows.live ? args.routes : 0;
-  const u32 token = (WIDTH > 32 ? lane_index() : threadIdx.x) % 4 * 2;  // hoisted, what follows from it would spill
-  u32 to_rows[WIDTH / 4];
-  auto fetch_rows = [&](int from, int to) {  // well ahead of their use: a shuffle queues behind the stores
+  const Factors factors = rows.factors();
+  uint4 to_rows[WIDTH / 8];
+  auto fetch_rows = [&](int from, int to) {  // well ahead of their use: a load queues behind the stores
 #pragma unroll
-    for (int i = from * 2; i < min(to, WIDTH / 8) * 2; ++i)
-      pin(to_rows[i] = routes.get(i / 2, token + i % 2));
+    for (int j = from; j < min(to, WIDTH / 8); ++j)
+      to_rows[j] = load_shared<8>(rows.routes_at + j * 32 + threadIdx.x % 4 * 8);
   };
   fetch_rows(0, 2);
 #pragma unroll
@@ -91,8 +94,8 @@ DEV void store(const Accumulators& acc, const Rows& rows, const Routes& routes, 
     if (j % 4 == 2) fetch_rows(j + 4, j + 8);
 #pragma unroll
     for (int t = 0; t < 2; ++t) {
-      const u32 row = to_rows[j * 2 + t];
-      const float4 results = rows.results(acc, j * 4 + t);
+      const u32 row = word(to_rows[j], t);
+      const float4 results = rows.results(acc, factors, j * 4 + t);
       float v[4] = {results.x, results.y, results.z, results.w};
 #pragma unroll
       for (int f = 0; f < FEATURES; ++f) v[f] = activate<Activation, GATED>(v + f * (4 / FEATURES), args.constants);

@@ -14,22 +14,22 @@ DEV void consume(const GemmArgs& args) {
     if (!item.count) return;
     const int width = item.width(), split = item.split, which = GEMMS == 1 ? 0 : item.gemm;
     const Gemm& gemm = args.gemms[which];
-    const char* factors = gemm.factors(item.expert);
+    const char* bias = gemm.bias_offset ? gemm.factors(item.expert) + gemm.bias_offset : nullptr;
     const bool vector = split < 4 && gemm.n % 4 == 0;
-    const Routes routes(args, item);
     const bool streamed = which == GEMMS - 1 && split == 1 && vector && width <= STREAMED;
     const int stages = streamed ? item.stages : item.steps;
     int stored = 0;  // slabs of the first GEMM, which the second one's gatherers wait for
+    queue.wait_for_notes();
 
     for (int first = item.slab; first < item.end_slab; first += tile_slabs(split)) {
       const int own = split == 1 ? group * 2 : 0;  // the consumers of a split tile share its slabs
-      Rows rows;
-      rows.move_to(gemm, factors, first + own, split);
+      Rows rows(queue.notes(), item);
+      rows.move_to(gemm, bias, first + own, split);
       Accumulators acc;
       with_width(width, [&]<int WIDTH>() {
         multiply<WIDTH>(acc, ring, group, split, item.steps, stages, [&] {
-          store<identity, false, true, WIDTH>(acc, rows, routes, args, gemm, WIDTH);
-          rows.move_to(gemm, factors, (first += 4) + own, 1);
+          store<identity, false, true, WIDTH>(acc, rows, args, gemm, WIDTH);
+          rows.move_to(gemm, bias, (first += 4) + own, 1);
         });
       });
       const int slab = first + own;
@@ -40,11 +40,11 @@ DEV void consume(const GemmArgs& args) {
       // A layer's rows are a multiple of 8, so only its quarter tiles leave value by value.
       constexpr int SCALAR_WIDTH = GEMMS == 1 ? MAX_WIDTH : MAX_SPLIT_TOKENS / 4;
       if (which == GEMMS - 1) {
-        if (vector) store<identity, false, true, MAX_WIDTH>(acc, rows, routes, args, gemm, width);
-        else store<identity, false, false, SCALAR_WIDTH>(acc, rows, routes, args, gemm, width);
+        if (vector) store<identity, false, true, MAX_WIDTH>(acc, rows, args, gemm, width);
+        else store<identity, false, false, SCALAR_WIDTH>(acc, rows, args, gemm, width);
       } else {
-        if (vector) store<Activation, GATED, true, MAX_WIDTH>(acc, rows, routes, args, gemm, width);
-        else store<Activation, GATED, false, SCALAR_WIDTH>(acc, rows, routes, args, gemm, width);
+        if (vector) store<Activation, GATED, true, MAX_WIDTH>(acc, rows, args, gemm, width);
+        else store<Activation, GATED, false, SCALAR_WIDTH>(acc, rows, args, gemm, width);
         stored += split == 4 ? 1 : 2;
       }
       __syncwarp();

@@ -74,15 +74,55 @@ DEV void gather(Ring& ring, const Item& item, const Gemm& gemm, const u32 (&rows
   } while (--stages);
 }
 
-DEV void gather_tokens(const GemmArgs& args) {
+// An item's routes, spread over a warp: token t is in of_lane[t / 32] of lane t % 32. Padding is out of range.
+struct Routes {
+  u32 of_lane[MAX_WIDTH / 32];
+
+  DEV Routes(const GemmArgs& args, const Item& item) {
+    const int lane = lane_index();
+#pragma unroll
+    for (int i = 0; i < MAX_WIDTH / 32; ++i) {
+      const int token = i * 32 + lane, slot = item.first + token;
+      of_lane[i] = token < item.count ? slot : ~0u;
+      if (token < item.count && args.sorted_ids) of_lane[i] = args.sorted_ids[slot];
+    }
+  }
+  // Of token 8 * eighth + offset.
+  DEV u32 get(int eighth, int offset) const {
+    return __shfl_sync(ALL_LANES, of_lane[eighth / 4], eighth % 4 * 8 + offset);
+  }
+};
+
+DEV void note_factors(const ItemQueue& queue, const Gemm& gemm, const Item& item) {
+  constexpr u32 PANEL_BYTES = PANEL_ROWS * Factors::ROW_BYTES;
+  const u32 first = (u32)item.slab / 2 * PANEL_BYTES;
+  const u32 bytes = Factors::FIXED_BYTES + ceil_div(item.end_slab, 2) * PANEL_BYTES - first;
+  const char* from = gemm.factors(item.expert) + first;
+  wait_for_previous_kernel();
+  if (elect_lane()) {
+    barrier_arrive_expecting(queue.noted(), bytes);
+    copy_bulk(shared_address(queue.notes().factors), from, bytes, queue.noted(), policy_evict_normal());
+  }
+  __syncwarp();
+}
+
+DEV void note_routes(const ItemQueue& queue, const Routes& routes) {
+#pragma unroll
+  for (int i = 0; i < MAX_WIDTH / 32; ++i) queue.notes().routes[i * 32 + lane_index()] = routes.of_lane[i];
+  warp_arrive(queue.noted());
+}
+
+DEV void gather_tokens(const GemmArgs& args, bool first_warp) {
   Ring ring;
   for (ItemQueue queue;;) {
     const Item item = queue.front();
     if (!item.count) return wait_for_copies();
-    queue.pop();
     const Gemm& gemm = args.gemms[item.gemm];
-    // A route that is out of range reads row 0, and its results are not stored.
     Routes x_rows(args, item);
+    if (first_warp) note_routes(queue, x_rows);
+    else note_factors(queue, gemm, item);
+    queue.pop();
+    // A route that is out of range reads row 0, and its results are not stored.
 #pragma unroll
     for (u32& row : x_rows.of_lane) row = row < args.routes ? row / gemm.top_k * (gemm.x_stride / 16) : 0;
     u32 rows[WIDTHS];  // offsets in units of 16 bytes, which is why x may span at most 64 GiB

@@ -34,11 +34,12 @@ struct DenseArgs {
 DEV float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 
 DEV void store_partial(const Accumulators& acc, const Rows& rows, float4* slot, int threads, int width) {
+  const Factors factors = rows.factors();
 #pragma unroll
   for (int j = 0; j < WIDTHS; ++j) {
     if (j * 8 == width) break;
 #pragma unroll
-    for (int t = 0; t < 2; ++t) slot[(j * 2 + t) * threads + threadIdx.x] = rows.results(acc, j * 4 + t);
+    for (int t = 0; t < 2; ++t) slot[(j * 2 + t) * threads + threadIdx.x] = rows.results(acc, factors, j * 4 + t);
   }
 }
 

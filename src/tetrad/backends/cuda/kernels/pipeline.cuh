@@ -49,7 +49,8 @@ struct __align__(16) Item {
 
 constexpr int STAGE_WEIGHTS = 4 * PIECE_BYTES;
 constexpr int STAGE_TOKENS = (STAGE_WEIGHTS + 1023) / 1024 * 1024;  // where they start, aligned for the swizzle
-constexpr int RING_BYTES = 226 * 1024;
+constexpr int RING_BYTES = 221 * 1024;
+constexpr int ITEM_FACTORS = 2048;  // bytes, which limits the tiles in an item
 constexpr int STAGES = 16;     // sets of barriers, more than the ring ever holds stages
 constexpr int ITEM_SLOTS = 2;  // items a block may hold: more would prefetch further, and balance worse
 constexpr int MAX_SPLIT_TOKENS = 192;  // tokens times split, at most: such a stage fits the ring three times
@@ -57,11 +58,23 @@ constexpr int GATHER_THREADS = 64, CONSUMER_THREADS = 256;
 
 struct StageBarriers { u64 granted, landed, full, empty; };
 
+// What the consumers need to store an item's results. The gatherers fetch it ahead of them: a consumer's own read of
+// global memory would queue behind a full ring of weights, which takes longer than a tile of short K.
+struct Notes {
+  u32 routes[MAX_WIDTH];  // padding is out of range
+  char factors[ITEM_FACTORS];
+
+  DEV u32 factors_of_row_0(const Item& item) const {
+    return shared_address(factors) - (u32)item.slab / 2 * PANEL_ROWS * Factors::ROW_BYTES;
+  }
+};
+
 struct Shared {
   char ring[RING_BYTES];
+  Notes notes[ITEM_SLOTS];
   Item items[ITEM_SLOTS];
   StageBarriers stages[STAGES];
-  u64 listed[ITEM_SLOTS], retired[ITEM_SLOTS];
+  u64 listed[ITEM_SLOTS], noted[ITEM_SLOTS], retired[ITEM_SLOTS];
 };
 
 DEV Shared& shared_memory() { return *(Shared*)dynamic_shared(); }
@@ -94,6 +107,9 @@ struct ItemQueue {
     barrier_wait(shared_memory().listed[index % ITEM_SLOTS], index / ITEM_SLOTS % 2);
     return shared_memory().items[index % ITEM_SLOTS];
   }
+  DEV Notes& notes() const { return shared_memory().notes[index % ITEM_SLOTS]; }
+  DEV u64& noted() const { return shared_memory().noted[index % ITEM_SLOTS]; }
+  DEV void wait_for_notes() const { barrier_wait(noted(), index / ITEM_SLOTS % 2); }
   DEV void pop() { warp_arrive(shared_memory().retired[index++ % ITEM_SLOTS]); }
 
   DEV void wait_for_room() const {
@@ -102,25 +118,6 @@ struct ItemQueue {
   DEV void push(const Item& item) {
     if (lane_index() == 0) shared_memory().items[index % ITEM_SLOTS] = item;
     warp_arrive(shared_memory().listed[index++ % ITEM_SLOTS]);
-  }
-};
-
-// An item's routes, spread over a warp: token t is in of_lane[t / 32] of lane t % 32. Padding is out of range.
-struct Routes {
-  u32 of_lane[MAX_WIDTH / 32];
-
-  DEV Routes(const GemmArgs& args, const Item& item) {
-    const int lane = lane_index();
-#pragma unroll
-    for (int i = 0; i < MAX_WIDTH / 32; ++i) {
-      const int token = i * 32 + lane, slot = item.first + token;
-      of_lane[i] = token < item.count ? slot : ~0u;
-      if (token < item.count && args.sorted_ids) of_lane[i] = args.sorted_ids[slot];
-    }
-  }
-  // Of token 8 * eighth + offset.
-  DEV u32 get(int eighth, int offset) const {
-    return __shfl_sync(ALL_LANES, of_lane[eighth / 4], eighth % 4 * 8 + offset);
   }
 };
 

@@ -11,6 +11,7 @@
 
 constexpr int LEVELS = 3;
 constexpr int ITEM_STEPS = 16;       // stages in a whole item, at least: they cover the latency of the next claim
+constexpr int ITEM_TILES = ITEM_FACTORS / (2 * PANEL_ROWS * (GROUP ? 1 : 2));
 constexpr int SPLIT_STEPS = 4;       // stages in a split tile, at least: they pay for its reduction
 constexpr int FIRST_GEMM_WAVES = 3;  // beyond this, the second GEMM's items even out the end of the first
 
@@ -29,8 +30,8 @@ DEV void schedule(const GemmArgs& args) {
   int split = args.may_split ? 1 << level : 1;
   while (split > 1 && gemm.depth() < split * SPLIT_STEPS) split /= 2;
   const int steps = ceil_div(gemm.depth(), split), tiles = ceil_div(gemm.panels() * split, 2);
-  const int span = ceil_div(ITEM_STEPS >> level, steps);   // tiles per item
-  const u32 items = ceil_div(tiles, span);                 // per chunk
+  const int span = min(ceil_div(ITEM_STEPS >> level, steps), ITEM_TILES);  // tiles per item
+  const u32 items = ceil_div(tiles, span);                                 // per chunk
   const int whole_items = __shfl_sync(ALL_LANES, items, which * LEVELS);
   u32 wanted = ceil_div(sms * (level == 1 ? HALVES_PERCENT : QUARTERS_PERCENT), 100 * whole_items);
   pin(wanted);  // chunks from this stretch to the end; the divisions happen while the routing kernel runs
