@@ -48,7 +48,7 @@ DEV void consume_dense(const DenseArgs& args) {
   const int group = uniform(threadIdx.x / 128);
   const Gemm& gemm = args.matrix();
   Ring ring;
-  wait_for_previous_kernel();  // the first item is listed ahead of it, so that the gatherers get ready
+  wait_for_previous_kernel();  // for the bias: the first item is listed early, so that the gatherers get ready
   for (ItemQueue queue;; queue.pop()) {
     const Item item = queue.front();
     if (!item.count) return;

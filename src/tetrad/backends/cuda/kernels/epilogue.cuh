@@ -67,10 +67,10 @@ struct Rows {
 };
 
 template <int FEATURES>
-DEV void store_singly(bool wanted, u32 live_rows, char* to, uint2 values) {
+DEV void store_singly(bool wanted, u32 live_rows, char* to, uint2 pairs) {
 #pragma unroll
   for (int f = 0; f < FEATURES; ++f)
-    store_if(wanted && live_rows >> f * (4 / FEATURES) & 1, to + 2 * f, u16((f < 2 ? values.x : values.y) >> f % 2 * 16));
+    store_if(wanted && live_rows >> f * (4 / FEATURES) & 1, to + 2 * f, u16((f < 2 ? pairs.x : pairs.y) >> f % 2 * 16));
 }
 
 // With VECTOR, the thread's rows are all live or all dead, and a token's features leave in one store.
@@ -101,13 +101,9 @@ DEV void store(const Accumulators& acc, const Rows& rows, const GemmArgs& args, 
       for (int f = 0; f < FEATURES; ++f) v[f] = activate<Activation, GATED>(v + f * (4 / FEATURES), args.constants);
       const uint2 rounded = {round_pair<FP16>(v[0], v[1]), round_pair<FP16>(v[2], v[3])};
       char* to = row_address(out, row, stride);
-      if constexpr (VECTOR && GATED) {
-        store_if(row < limit, to, rounded.x);
-      } else if constexpr (VECTOR) {
-        store_if(row < limit, to, rounded);
-      } else {
-        store_singly<FEATURES>(row < limit, rows.live, to, rounded);
-      }
+      if constexpr (VECTOR && GATED) store_if(row < limit, to, rounded.x);
+      else if constexpr (VECTOR) store_if(row < limit, to, rounded);
+      else store_singly<FEATURES>(row < limit, rows.live, to, rounded);
     }
   }
 }

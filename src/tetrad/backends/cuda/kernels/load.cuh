@@ -1,4 +1,4 @@
-// Filling the ring: weights by bulk copies, token rows by a gather.
+// Filling the ring and the notes: weights by bulk copies, token rows by a gather.
 // These warps share issue slots with the consumers, which have none to spare, so their loops are kept very short.
 #pragma once
 #include "pipeline.cuh"

@@ -1,8 +1,8 @@
 // A dense GEMM's arguments, and the FP32 sums that its blocks exchange when they share a tile's K.
 //
-// A block's sums for a tile are [pair of tokens][thread] of float4, for the 256 threads of a whole tile or the 128 that
-// end up with a split one. They lie in the block's shared memory if the tile is one cluster's. Otherwise block b's sums
-// for tile t are slot b + t of `partials`. Either way they are added in the order of the blocks.
+// A block's sums for a tile are float4 [8 tokens][token parity][thread], for the 256 threads of a whole tile or the 128
+// that end up with a split one. They lie in the block's shared memory if the tile is one cluster's. Otherwise block b's
+// sums for tile t are slot b + t of `partials`. Either way they are added in the order of the blocks.
 #pragma once
 #include "epilogue.cuh"
 
@@ -43,7 +43,7 @@ DEV void store_partial(const Accumulators& acc, const Rows& rows, float4* slot, 
   }
 }
 
-// One thread's part of adding up a tile: every `stride`-th sum from `index` on. `stride` is whole pairs of tokens.
+// One thread's part of adding up a tile: every `stride`-th sum from `index` on. Those all have the same rows.
 struct Summer {
   u32 index, stride, size, row, live, first_token;
   char* out;
@@ -60,8 +60,8 @@ struct Summer {
   template <int COUNT, int IN_FLIGHT, class Slot>
   DEV void run(const DenseArgs& args, float4 bias, int parts, Slot slot) {
     auto token = [&](u32 at) {
-      const u32 pair = at >> (args.split == 1 ? 8 : 7);
-      return at < size ? first_token + pair / 2 * 8 + pair % 2 : ~0u;
+      const u32 line = at >> (args.split == 1 ? 8 : 7);
+      return at < size ? first_token + line / 2 * 8 + line % 2 : ~0u;
     };
     for (; index < size; index += COUNT * stride) {
       float4 sums[COUNT] = {};
@@ -92,8 +92,8 @@ struct Summer {
 // The end of the consumers of a cluster that holds one tile.
 DEV void sum_in_cluster(const DenseArgs& args) {
   cluster_arrive();
-  const u32 rank = blockIdx.x % args.cluster;
-  Summer summer(args, blockIdx.x / args.cluster, rank * CONSUMER_THREADS + threadIdx.x, args.cluster * CONSUMER_THREADS);
+  const u32 thread = blockIdx.x % args.cluster * CONSUMER_THREADS + threadIdx.x;
+  Summer summer(args, blockIdx.x / args.cluster, thread, args.cluster * CONSUMER_THREADS);
   const float4 bias = args.bias_of(summer.row);
   __syncwarp();
   cluster_wait();

@@ -11,7 +11,7 @@ struct Gemm {
   u64 expert_bytes;
   u32 x_stride, out_stride;  // bytes
   int n, k;
-  u32 top_k;  // route r reads row r / top_k of x, and writes row r of out
+  u32 top_k;        // route r reads row r / top_k of x, and writes row r of out
   u32 bias_offset;  // bytes from an expert's factors to its bias; 0: it has none
 
   DEV int panels() const { return ceil_div(n, PANEL_ROWS); }
@@ -50,13 +50,14 @@ struct __align__(16) Item {
 constexpr int STAGE_WEIGHTS = 4 * PIECE_BYTES;
 constexpr int STAGE_TOKENS = (STAGE_WEIGHTS + 1023) / 1024 * 1024;  // where they start, aligned for the swizzle
 constexpr int RING_BYTES = 221 * 1024;
-constexpr int ITEM_FACTORS = 2048;  // bytes, which limits the tiles in an item
 constexpr int STAGES = 16;     // sets of barriers, more than the ring ever holds stages
 constexpr int ITEM_SLOTS = 2;  // items a block may hold: more would prefetch further, and balance worse
 constexpr int MAX_SPLIT_TOKENS = 192;  // tokens times split, at most: such a stage fits the ring three times
 constexpr int GATHER_THREADS = 64, CONSUMER_THREADS = 256;
 
 struct StageBarriers { u64 granted, landed, full, empty; };
+
+constexpr int ITEM_FACTORS = 2048;  // bytes, which limits the tiles in an item
 
 // What the consumers need to store an item's results. The gatherers fetch it ahead of them: a consumer's own read of
 // global memory would queue behind a full ring of weights, which takes longer than a tile of short K.

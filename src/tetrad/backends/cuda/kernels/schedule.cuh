@@ -11,9 +11,9 @@
 
 constexpr int LEVELS = 3;
 constexpr int ITEM_STEPS = 16;       // stages in a whole item, at least: they cover the latency of the next claim
-constexpr int ITEM_TILES = ITEM_FACTORS / (2 * PANEL_ROWS * (GROUP ? 1 : 2));
 constexpr int SPLIT_STEPS = 4;       // stages in a split tile, at least: they pay for its reduction
 constexpr int FIRST_GEMM_WAVES = 3;  // beyond this, the second GEMM's items even out the end of the first
+constexpr int ITEM_TILES = ITEM_FACTORS / (2 * PANEL_ROWS * (GROUP ? 1 : 2));  // at most
 
 // Where the halves and the quarters start, in percent of a wave from the end. Finer ends more evenly, but costs more.
 constexpr int HALVES_PERCENT = 80, QUARTERS_PERCENT = 30;
