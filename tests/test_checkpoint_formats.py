@@ -357,6 +357,19 @@ def test_bad_tensors_are_named(tmp_path, kind, suffix, tensor):
     assert tetrad.load_experts(tmp_path, 1, device="cpu", ep=(0, 2))(*inputs).isfinite().all()  # never read there
 
 
+@pytest.mark.parametrize("bits", [3, 8, 16])
+def test_one_matrix_with_another_bit_width(tmp_path, bits):
+    config, tensors = writers.checkpoint(samples.layer_weights(3, 64, 96, scheme="int4_g32_fp16"), writers.gptq_v1)
+    module = f"{EXPERTS}.1.down_proj"
+    config["quantization_config"] |= {"quant_method": "auto-round", "extra_config": {module: {"bits": bits}}}
+    tensors |= {f"{module}.qweight": torch.ones(3 * bits, 64).int(), f"{module}.qzeros": torch.ones(3, 2 * bits).int()}
+    if bits == 16:
+        tensors = {name: value for name, value in tensors.items() if module not in name}
+        tensors[f"{module}.weight"] = torch.ones(64, 96).half()
+    with pytest.raises(ValueError, match=rf"{module}\.(qweight has {bits} bits|weight is not quantized).* use .* copy"):
+        tetrad.load_experts(writers.save(tmp_path, config, tensors), 1)
+
+
 def test_a_multiplier_and_a_divisor_load_to_the_same_weights(tmp_path):
     weights = [
         replace(w, global_scale=2.0 ** -torch.arange(9, 12)) for w in samples.layer_weights(3, 32, 32, scheme="nvfp4")

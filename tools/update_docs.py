@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -46,21 +47,22 @@ def span(report: Report, listed: list[cases.Case]) -> str:
     return f"{min(ratios):.2f}x to {max(ratios):.2f}x, geometric mean {mean:.2f}x"
 
 
-def table(report: Report, listed: list[cases.Case]) -> str:
-    def times(values: list[float] | tuple[float, ...]) -> str:
-        return " / ".join(f"{us:.0f}" if us >= 100 else f"{us:.1f}" for us in values)
+def times(values: list[float] | tuple[float, ...]) -> str:
+    return " / ".join(f"{us:.0f}" if us >= 100 else f"{us:.1f}" for us in values)
 
-    chord = any(case in CHORD for case in listed)
+
+def table(report: Report, listed: list[cases.Case], **more: Callable[[cases.Case, float], str]) -> str:
+    """`more` is further columns, from a case and its time."""
     head = ["Case", "Tetrad µs", "Humming µs", "Speed-up", "GB/s", "TFLOP/s", "Floor µs", "Share of floor"]
-    head += ["Chord µs (published, not measured here)"] * chord
+    head += more
     lines = [head, ["---"] + ["---:"] * (len(head) - 1)]
     for case in listed:
         row = row_of(report, case)
         us = sum(row["us"]["tetrad"])
-        cells = [case.label.replace(" layer,", ","), times(row["us"]["tetrad"]), times(row["us"]["humming"])]
+        cells = [re.sub(" (layer|dense),", ",", case.label), times(row["us"]["tetrad"]), times(row["us"]["humming"])]
         cells += [f"{speed_up(report, case):.2f}x", f"{row['bytes'] / us / 1e3:.0f}", f"{row['flops'] / us / 1e6:.0f}"]
         cells += [times([row["floor_us"]]), f"{row['floor_us'] / us:.0%}"]
-        lines.append(cells + [times(CHORD.get(case, ()))] * chord)
+        lines.append(cells + [column(case, us) for column in more.values()])
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
@@ -79,15 +81,30 @@ def costs(report: Report) -> str:
 
 
 def sections(report: Report) -> dict[str, str]:
+    def against_int4(case: cases.Case, us: float) -> str:
+        return f"{us / row_of(report, cases.Case(cases.EP8, 'layer', case.size))['us']['tetrad'][0] - 1:+.1%}"
+
+    def published(case: cases.Case, _: float) -> str:
+        return times(CHORD.get(case, ()))
+
+    def weight_rate(case: cases.Case, us: float) -> str:
+        return f"{case.shape.hidden * case.shape.intermediate * 9 / 16 / us / 1e3:.0f}"
+
     versions = report["versions"]
+    fp4_models = [case for case in cases.MODELS if "fp4" in case.shape.scheme]
     return {
         "setup": f"One {report['device']}, torch {versions['torch']}, humming-kernels {versions['humming']}. "
         f"Dense BF16 cuBLAS sustained {report['dense_tflops']:.0f} TFLOP/s in the same run.",
-        "headline": f"- The whole layer, {len(cases.LAYER)} cases from 1 to 8192 tokens: {span(report, cases.LAYER)}.\n"
-        f"- Single GEMMs, {len(cases.GEMM)} cases in three routing forms: {span(report, cases.GEMM)}.",
+        "headline": f"- The INT4 layer, {len(cases.LAYER)} cases from 1 to 8192 tokens: {span(report, cases.LAYER)}.\n"
+        f"- gpt-oss-120b in MXFP4 and Qwen3.6 in NVFP4, 1 to 8192 tokens: {span(report, fp4_models)}.\n"
+        f"- Single INT4 GEMMs, {len(cases.GEMM)} cases in three routing forms: {span(report, cases.GEMM)}.\n"
+        f"- Dense NVFP4 layers, {len(cases.DENSE)} cases from 13 to 65 tokens: {span(report, cases.DENSE)}.",
         "layer": f"{table(report, cases.LAYER)}\n\nSpeed-up: {span(report, cases.LAYER)}.",
         "other": table(report, cases.OTHER),
-        "gemm": table(report, cases.GEMM),
+        "formats": table(report, cases.KIMI_FORMATS, **{"Time against INT4 g32": against_int4}),
+        "models": table(report, cases.MODELS),
+        "gemm": table(report, cases.GEMM, **{"Chord µs (published, not measured here)": published}),
+        "dense": table(report, cases.DENSE, **{"Weight GB/s": weight_rate}),
         "costs": costs(report),
     }
 

@@ -99,7 +99,7 @@ def _check(args: argparse.Namespace, suites: list[str], device: torch.device) ->
 
 def _seeded_jobs(suites: list[str], device: torch.device) -> list[_Job]:
     on_gpu = device.type == "cuda"
-    chosen = [case for suite in suites for case in cases.SUITES.get(suite, [])]
+    chosen = dict.fromkeys(case for suite in suites for case in cases.SUITES.get(suite, []))
     by_shape: dict[cases.Shape, list[cases.Case]] = {}
     for case in chosen if suites else cases.quick(cases.EP8 if on_gpu else cases.SMALL, on_gpu):
         by_shape.setdefault(case.shape, []).append(case)

@@ -25,6 +25,9 @@ class Checkpoint(Protocol):
 
     def shape(self, name: str) -> list[int]: ...
 
+    def block_type(self, name: str) -> str | None:
+        """GGUF's name for a tensor of quantized blocks, whose rows are read as bytes."""
+
     def tensor(self, name: str, index: int | None = None) -> Tensor:
         """With `index`, only that entry of the first axis is read."""
 
@@ -72,6 +75,9 @@ class Safetensors:
 
     def shape(self, name: str) -> list[int]:
         return list(self._get(name, lambda file: file.get_slice(name).get_shape()))
+
+    def block_type(self, name: str) -> None:
+        return None
 
     def tensor(self, name: str, index: int | None = None) -> Tensor:
         tensor: Tensor = self._get(name, lambda file: file.get_tensor(name))  # mapped: pages are read on first use

@@ -8,7 +8,6 @@ from tetrad.checkpoints.modules import Module, Stored
 
 # type -> (bytes of scales, runs, bytes in a run)
 _BLOCKS = {"Q4_0": (2, 1, 16), "MXFP4": (1, 1, 16), "NVFP4": (4, 4, 8)}
-UNQUANTIZED = "F32", "F16", "BF16"
 
 
 def read(module: Module, type_name: str) -> Stored:

@@ -48,14 +48,14 @@ class Gguf:
     def shape(self, name: str) -> list[int]:
         return [int(size) for size in reversed(self._tensors[name].shape)]
 
-    def type_name(self, name: str) -> str:
-        return self._tensors[name].tensor_type.name
+    def block_type(self, name: str) -> str | None:
+        stated = self._tensors[name].tensor_type.name
+        return None if stated in ("F32", "F16", "BF16") else stated
 
     def tensor(self, name: str, index: int | None = None) -> Tensor:
-        """A quantized row is its blocks' bytes."""
-        data = self._tensors[name].data
-        tensor = torch.tensor(data if index is None else data[index])
-        return tensor.view(torch.bfloat16) if self.type_name(name) == "BF16" else tensor
+        stored = self._tensors[name]
+        tensor = torch.tensor(stored.data if index is None else stored.data[index])
+        return tensor.view(torch.bfloat16) if stored.tensor_type.name == "BF16" else tensor
 
 
 def _parts(folder: Folder) -> list[str]:

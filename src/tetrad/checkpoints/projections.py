@@ -66,12 +66,11 @@ def read(module: Module, quantize: str | None, group_size: int | None) -> Projec
 
 
 def _read_weight(module: Module) -> Stored | Tensor:
-    if not module.has("weight"):
+    if not module.has("weight"):  # report the codes as missing, under the name that the other tensors suggest
         codes = "qweight" if module.has("qzeros") else "blocks" if module.has("scales") else "weight_packed"
         module.tensor("weight" if module.has("weight_scale_2") or module.has("scale") else codes)
-    type_name = getattr(module.checkpoint, "type_name", None)
-    if type_name and (stated := type_name(module.name("weight"))) not in gguf_blocks.UNQUANTIZED:
-        return gguf_blocks.read(module, stated)
+    if block_type := module.checkpoint.block_type(module.name("weight")):
+        return gguf_blocks.read(module, block_type)
     weight = module.tensor("weight", shape=(None, None))
     if weight.dtype not in FLOATS:
         return plain_fp4.read_weight(module)
@@ -80,7 +79,9 @@ def _read_weight(module: Module) -> Stored | Tensor:
 
 def _quantized(module: Module, weight: Tensor, format: str | None, group_size: int | None) -> QuantizedWeight:
     if format is None:
-        module.refuse("weight", "is not quantized; pass quantize='int4', 'mxfp4' or 'nvfp4' to round it while loading")
+        way_out = "pass quantize='int4', 'mxfp4' or 'nvfp4' to round it while loading"
+        mixed = ", or if other experts of its layer are quantized, use a copy in which all have 4 bits"
+        module.refuse("weight", f"is not quantized; {way_out}{mixed * bool(module.settings)}")
     module.check_finite("weight", weight)
     try:
         return weights.quantize(weight, format, group_size)
