@@ -35,13 +35,13 @@ def values(w, expert):
     return small_float(nibbles, 2, 1) * scales[..., groups].reshape(nibbles.shape)
 
 
-def gemm(x, w, route_experts, top_k=1):
-    """Rows whose expert is out of range are NaN."""
+def gemm(x, w, route_experts, top_k=1, weight_dtype=torch.float64):
+    """Rows whose expert is out of range are NaN. The weights are first rounded to `weight_dtype`."""
     route_experts = route_experts.flatten()
     y = torch.full((len(route_experts), w.codes.shape[1]), math.nan, dtype=torch.float64, device=x.device)
     for expert in set(route_experts.unique().tolist()) & set(range(len(w.codes))):
         routes = (route_experts == expert).nonzero().flatten()
-        y[routes] = x[routes // top_k].double() @ values(w, expert).T
+        y[routes] = x[routes // top_k].double() @ values(w, expert).to(weight_dtype).double().T
     return y
 
 
@@ -65,11 +65,11 @@ def activate(name, a, b, limit=None, alpha=None, beta=None):
 
 def routes(x, weights, ids, activation="silu", gate_bias=None, up_bias=None, down_bias=None, **constants):
     """Each route's output [T, top_k, H], NaN where it is skipped."""
-    gate, up, down = weights
+    (gate, up, down), weight_dtype = weights, constants.pop("weight_dtype", torch.float64)
     safe = ids.flatten().clamp(0, len(up.codes) - 1)
 
     def project(rows, w, bias, top_k):
-        return gemm(rows, w, ids, top_k) + (0 if bias is None else bias[safe].double())
+        return gemm(rows, w, ids, top_k, weight_dtype) + (0 if bias is None else bias[safe].double())
 
     b = project(x, up, up_bias, ids.shape[1])
     a, b = (b, None) if gate is None else (project(x, gate, gate_bias, ids.shape[1]), b)

@@ -306,7 +306,10 @@ def test_soak(first, use_backend):
         if form == "layer":
             inputs = ids, torch.rand(tokens, top_k, **source) + 0.1
             y = tetrad.Experts(*weights, batch_invariant=seed % 5 == 0)(x, *inputs)
-            expected = oracle.layer(x, weights, *inputs)
+            # Random zero points give rows a common part. Where it cancels, the documented rounding of the weights alone
+            # can exceed the tolerance: for H = I = 128 and one route, in one row of 200.
+            rounded = SCHEMES[scheme].zeros and SCHEMES[scheme].group
+            expected = oracle.layer(x, weights, *inputs, weight_dtype=dtype if rounded else torch.float64)
         elif form == "indexed":
             block_m = choose.randint(8, 128)
             y = tetrad.indexed(x, p, *tetrad.align(ids, count, block_m), top_k=top_k, block_m=block_m)
