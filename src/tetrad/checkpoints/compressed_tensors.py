@@ -11,9 +11,8 @@ from tetrad.checkpoints.modules import DAMAGED, RUNS, Module, Stored
 def read(module: Module) -> Stored:
     packed = module.tensor("weight_packed", (torch.int32, torch.uint8), (None, None))
     stored = _int4(module, packed) if packed.dtype == torch.int32 else _fp4(module, packed)
-    for key, found in ("num_bits", 4), ("type", "int" if packed.dtype == torch.int32 else "float"):
-        if (stated := module.settings.anywhere(key)) and found not in stated:
-            module.refuse("weight_packed", f"has an unsupported quantization scheme ({key}={stated[0]!r}). {RUNS}")
+    module.check_stated("weight_packed", "num_bits", 4)
+    module.check_stated("weight_packed", "type", "int" if packed.dtype == torch.int32 else "float")
     return stored
 
 

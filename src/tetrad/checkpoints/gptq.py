@@ -20,8 +20,7 @@ def read(module: Module) -> Stored:
     groups, n = scales.shape
     if zero_words.shape[1] != -(-n // 8):
         module.refuse("qweight", f"has {zero_words.shape[1] * 32 / n:g} bits per value, going by its qzeros. {RUNS}")
-    if (stated := module.settings.anywhere("bits")) and 4 not in stated:
-        module.refuse("qweight", f"has an unsupported quantization scheme (bits={stated[0]!r}). {RUNS}")
+    module.check_stated("qweight", "bits", 4)
     module.tensor("qzeros", shape=(groups, None))
     if words.shape[1] * 8 == n:
         if len(words) % 2:

@@ -86,6 +86,11 @@ class Module:
             self.refuse(suffix, f"has shape {list(tensor.shape)}, but its 4-bit matrix needs [{wanted}]. {RUNS}")
         return tensor
 
+    def check_stated(self, suffix: str, key: str, found: Any) -> None:
+        """Refuse a tensor if the settings give `key` for some modules, but for none the value that it shows."""
+        if (stated := self.settings.anywhere(key)) and found not in stated:
+            self.refuse(suffix, f"has an unsupported quantization scheme ({key}={stated[0]!r}). {RUNS}")
+
     def check_finite(self, suffix: str, values: Tensor) -> None:
         if not values.isfinite().all():
             self.refuse(suffix, f"holds a NaN or an infinity; {DAMAGED}")

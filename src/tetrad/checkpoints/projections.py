@@ -47,12 +47,12 @@ def check_settings(module: Module) -> None:
 def read(module: Module, quantize: str | None, group_size: int | None) -> Projection:
     for suffix in filter(module.has, _INPUT_SCALES):
         module.refuse(suffix, "scales this matrix's input, which Tetrad does not do; use a copy without it")
-    bias = module.tensor("bias", FLOATS, (None,)) if module.has("bias") else None
     suffix = next(filter(module.has, _READERS), "weight")
     stored = _READERS[suffix](module) if suffix in _READERS else _read_weight(module)
     rows = len(stored) if isinstance(stored, Tensor) else stored.weight.shape[0]
+    bias = module.tensor("bias", FLOATS, (rows,)) if module.has("bias") else None
     if bias is not None:
-        module.check_finite("bias", module.tensor("bias", shape=(rows,)))
+        module.check_finite("bias", bias)
     own = slice(None)
     if (half := module.half) is not None:
         own = slice(half, None, 2) if module.interleaved else slice(half * rows // 2, (half + 1) * rows // 2)

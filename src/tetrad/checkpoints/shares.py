@@ -61,6 +61,7 @@ def _check_agreement(layer: dict[str, list[Projection]]) -> None:
     stated_groups = any(not each.unstated_groups and each.weight.scales.shape[1] > 1 for each in chain(*layer.values()))
     for name, projections in layer.items():
         shape = (hidden, intermediate) if name == "down" else (intermediate, hidden)
+        biased = any(each.bias is not None for each in projections)
         for each in projections:
             module = each.module
             if each.weight.shape != shape:
@@ -72,7 +73,7 @@ def _check_agreement(layer: dict[str, list[Projection]]) -> None:
                 module.refuse(each.scales_suffix, f"belongs to {kind(each.weight)}, but {other}; {way_out}")
             if each.unstated_groups and stated_groups:
                 module.refuse(each.scales_suffix, f"has a shape that fits no group_size of the config; {DAMAGED}")
-            if each.bias is None and any(other.bias is not None for other in projections):
+            if biased and each.bias is None:
                 module.refuse("bias", f"is missing, though other experts have one; {DAMAGED}")
 
 
