@@ -2,6 +2,7 @@
 
 from tetrad.checkpoints import load_experts
 from tetrad.experts import Experts
+from tetrad.integrations.transformers import from_pretrained
 from tetrad.ops import align, grouped_contiguous, grouped_masked, indexed, linear
 from tetrad.packing import PackedWeight, pack
 from tetrad.weights import QuantizedWeight, quantize
@@ -13,6 +14,7 @@ __all__ = [
     "PackedWeight",
     "QuantizedWeight",
     "align",
+    "from_pretrained",
     "grouped_contiguous",
     "grouped_masked",
     "indexed",

@@ -37,7 +37,7 @@ FORMULAS = {
 }
 
 # What vLLM and transformers call the same formulas.
-_ALIASES = {"swiglu": "silu", "swish": "silu", "swigluoai": "gpt_oss_swiglu", "gelu_pytorch_tanh": "gelu_tanh"}
+ALIASES = {"swiglu": "silu", "swish": "silu", "swigluoai": "gpt_oss_swiglu", "gelu_pytorch_tanh": "gelu_tanh"}
 
 
 class Activation(NamedTuple):
@@ -61,9 +61,9 @@ class Activation(NamedTuple):
 
 def resolve(name: str, gated: bool, limit: float | None, alpha: float | None, beta: float | None) -> Activation:
     """Check a user's choice, and fill in the formula's own constants where none are given."""
-    if not isinstance(name, str) or _ALIASES.get(name, name) not in FORMULAS:
+    if not isinstance(name, str) or ALIASES.get(name, name) not in FORMULAS:
         raise ValueError(f"activation must be one of {', '.join(FORMULAS)}; got {name!r}")
-    name = _ALIASES.get(name, name)
+    name = ALIASES.get(name, name)
     formula = FORMULAS[name]
     if formula.up and not gated:
         raise ValueError(f"activation {name!r} needs a gate, but gate is None")

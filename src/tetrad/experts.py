@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tetrad import activations, checks, operators, ops, packing, repeats
+from tetrad import activations, checks, ops, packing
 from tetrad.backends import Layer
 from tetrad.formats import ACTIVATION_DTYPES
+from tetrad.layers import LayerRunner
 from tetrad.packing import Matrix, PackedWeight
-from tetrad.routing import MAX_TOP_K
 from tetrad.weights import FLOATS, QuantizedWeight
 
 
@@ -117,32 +117,8 @@ class Experts(torch.nn.Module):
         return self._run(True, x, counts, None, None, out)
 
     def _run(self, masked: bool, x: Tensor, ids: Tensor, weights: Any, expert_map: Any, out: Tensor | None) -> Tensor:
-        """In the masked form, `ids` holds the counts."""
-        buffers: dict[str, Any] = self._buffers  # attribute access goes through Module.__getattr__, which is slow
-        gate_up, down, layer = buffers["gate_up"], buffers["down"], self._layer
-        key = repeats.signature((self._kind, masked, gate_up.device), x, ids, weights, expert_map, out)
-        if key is not None and (repeat := repeats.known.get(key)):
-            out = torch.empty_like(x) if out is None else out  # contiguous, for any x that needs no copy
-            repeat(x, gate_up, down, ids, weights, expert_map, out)
-            return out
-
-        leading = (layer.experts, "capacity") if masked else ("tokens",)
-        checks.tensor("x", x, self._dtypes, (*leading, layer.hidden), gate_up.device)
-        ops.check_fp16(x.dtype, self._fp16_fault)
-        if masked:
-            ops.check_counts(x, ids)
-        else:
-            ops.check_top_k(ids, expert_map, x)
-            checks.integer("top_k, the width of topk_ids,", ids.shape[1], 1, MAX_TOP_K)
-            checks.tensor("topk_weights", weights, FLOATS, ids.shape, x.device)
-        out = ops.output(out, x, x.shape)
-        tensors = x, gate_up, down, ids, weights, expert_map, out
-        if key is None:
-            settings = layer.intermediate, layer.gate_up_bias, layer.down_bias, layer.invariant, *layer.activation
-            operators.experts(*tensors, *settings, layer.scheme.name, buffers["input_columns"])
-        else:
-            repeats.remember(key, operators.run_layer(layer, *tensors, buffers["input_columns"]))
-        return out
+        own: dict[str, Any] = self._buffers  # attribute access goes through Module.__getattr__, which is slow
+        return self._runner(masked, x, own["gate_up"], own["down"], ids, weights, expert_map, out, own["input_columns"])
 
     def reload(
         self,
@@ -176,9 +152,7 @@ class Experts(torch.nn.Module):
     def _write(self, gemms: list[list[Matrix]], packed: list[PackedWeight]) -> None:
         """Whatever can fail does so before the first write."""
         fp16_fault = packing.check_values([*gemms[0], *gemms[1]], self._layer.scheme)
-        ops.check_fp16(self._dtypes[0], fp16_fault)
-        self._fp16_fault = fp16_fault
-        self._kind = repr((self._layer, self._dtypes, fp16_fault))  # a string is hashed only once
+        self._runner = LayerRunner(self._layer, self._dtypes, fp16_fault)
         for matrices, target in zip(gemms, packed, strict=True):
             packing.write(matrices, target)
 

@@ -54,18 +54,29 @@ def run_layer(
     expert_map: Tensor | None,
     out: Tensor,
     input_columns: Tensor | None = None,
+    workspace: Tensor | None = None,
 ) -> Repeat | None:
     if not out.numel():
         return None
     top_k = None if topk_weights is None else TopK(ids_or_counts, expert_map)
     rows, out_rows = _operands(x if input_columns is None else _gathered(x, input_columns, top_k), out)
     _check_span("the intermediate that x makes", (top_k.ids.numel() if top_k else len(rows)) * layer.intermediate * 2)
-    call = dispatch.backend(x.device).layer(layer, rows, top_k, out_rows)
+    backend = dispatch.backend(x.device)
+    if workspace is not None:
+        needed = backend.workspace_bytes(layer, len(out_rows), top_k.ids.shape[1] if top_k else None)
+        _check_workspace(workspace, needed, x.device)
+    call = backend.layer(layer, rows, top_k, out_rows)
     # The weighted sum starts only when x has been read for the last time, so it may replace x.
     call = call if top_k else _kept_apart(call, rows, out_rows)
     weights = None if topk_weights is None else topk_weights.float().contiguous()
-    used = rows, gate_up, down, ids_or_counts.contiguous(), weights, _contiguous(expert_map), out_rows
-    return _run(call, (x, gate_up, down, ids_or_counts, topk_weights, expert_map, out), used)
+    used = rows, gate_up, down, ids_or_counts.contiguous(), weights, _contiguous(expert_map), workspace, out_rows
+    return _run(call, (x, gate_up, down, ids_or_counts, topk_weights, expert_map, workspace, out), used)
+
+
+def _check_workspace(workspace: Tensor, size: int, device: torch.device) -> None:
+    if workspace.nbytes < size or workspace.device != device or not workspace.is_contiguous() or workspace.data_ptr() % 16:
+        found = f"{workspace.nbytes} on {workspace.device}"
+        raise ValueError(f"workspace must be {size} contiguous bytes on {device}, aligned to 16; got {found}")
 
 
 def _gathered(x: Tensor, columns: Tensor, top_k: TopK | None) -> Tensor:

@@ -59,7 +59,11 @@ class Backend(Protocol):
         """(x, packed data, *routing, out) writes the routed rows of `out`, and no others."""
 
     def layer(self, layer: Layer, x: Tensor, top_k: TopK | None, out: Tensor) -> Repeat:
-        """(x, gate_up, down, ids, FP32 weights, expert map, out) writes each token's weighted sum.
+        """(x, gate_up, down, ids, FP32 weights, expert map, workspace, out) writes each token's weighted sum.
 
-        Without `top_k`, (x, gate_up, down, counts, None, None, out) writes the live rows.
+        Without `top_k`, (x, gate_up, down, counts, None, None, workspace, out) writes the live rows.
+        The workspace may be None.
         """
+
+    def workspace_bytes(self, layer: Layer, rows: int, top_k: int | None) -> int:
+        """For up to this many rows of `out`."""

@@ -35,6 +35,9 @@ class Reference:
     def layer(self, layer: Layer, x: Tensor, top_k: TopK | None, out: Tensor) -> Repeat:
         return functools.partial(_run_layer, layer)
 
+    def workspace_bytes(self, layer: Layer, rows: int, top_k: int | None) -> int:
+        return 0
+
 
 @torch.no_grad()
 def _run_gemm(gemm: Gemm, x: Tensor, data: Tensor, *routing_and_out: Tensor) -> None:
@@ -61,6 +64,7 @@ def _run_layer(
     ids_or_counts: Tensor,
     router_weights: Tensor | None,
     expert_map: Tensor | None,
+    workspace: Tensor | None,
     out: Tensor,
 ) -> None:
     x, out = x.flatten(0, -2), out.flatten(0, -2)

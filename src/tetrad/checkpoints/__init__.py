@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tetrad import checks, formats
+from tetrad import checks
 from tetrad.checkpoints import model, projections, shares
 from tetrad.checkpoints.files import Checkpoint, open_checkpoint
 from tetrad.experts import Experts, check_dtype
@@ -58,10 +58,7 @@ def read_layer(
     checks.integer("layer", layer, 0, 1 << 30)
     shares.check_split("ep", ep)
     shares.check_split("tp", tp)
-    if quantize is not None:
-        formats.check_format(quantize, "quantize")
-    elif group_size is not None:
-        raise ValueError("group_size needs quantize=; a quantized checkpoint has its own")
+    projections.check_rounding(quantize, group_size)
     modules = model.find_layer(checkpoint, layer)
     projections.check_settings(modules["up"][0])
     arguments = model.activation_options(checkpoint, layer, activation)

@@ -36,7 +36,12 @@ def _zeros(module: Module, n: int, groups: int) -> Tensor | None:
         return None
     if module.tensor("weight_zero_point", (torch.int32, torch.int8)).dtype == torch.int8:  # older files: signed
         return (module.tensor("weight_zero_point", shape=(n, groups)) + formats.ZERO_CODE).to(torch.uint8)
-    return modules.nibbles(module.tensor("weight_zero_point", shape=(-(-n // 8), groups)).T).T[:n]
+    return zero_points(module.tensor("weight_zero_point", shape=(-(-n // 8), groups)))[:n]
+
+
+def zero_points(words: Tensor) -> Tensor:
+    """int32 [..., N / 8, groups] -> [..., N, groups]."""
+    return modules.nibbles(words.mT).mT
 
 
 def _fp4(module: Module, codes: Tensor) -> Stored:

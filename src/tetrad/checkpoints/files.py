@@ -32,8 +32,8 @@ class Checkpoint(Protocol):
         """With `index`, only that entry of the first axis is read."""
 
 
-def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
-    folder = Folder(source)
+def open_checkpoint(source: str | os.PathLike[str], **hub: Any) -> Checkpoint:
+    folder = Folder(source, **hub)
     if folder.chosen and not folder.chosen.endswith((".safetensors", ".json", ".gguf")):
         raise ValueError(f"{folder.source} is not a safetensors or GGUF file, which are the kinds that Tetrad reads")
     if not (folder.chosen or "").endswith(".gguf"):

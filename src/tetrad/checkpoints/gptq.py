@@ -25,16 +25,27 @@ def read(module: Module) -> Stored:
     if words.shape[1] * 8 == n:
         if len(words) % 2:
             module.refuse("qweight", f"has an odd number of inputs, {len(words)}, which Tetrad does not run")
-        codes, zeros = formats.join_nibbles(_awq_rows(words)), _awq_rows(zero_words)
+        codes, zeros = awq_codes(words), awq_rows(zero_words)
     else:
-        codes = modules.word_bytes(module.tensor("qweight", shape=(None, n)).T)
+        codes = gptq_codes(module.tensor("qweight", shape=(None, n)))
         # Version 1 subtracts from the whole word, so a zero point of 0 borrows from its neighbour.
         zeros = modules.nibbles(zero_words + 0x11111111 * _is_version_1(module))[:, :n].T
     return modules.int4(module, codes, "scales", scales.T, zeros, "g_idx")
 
 
-def _awq_rows(words: Tensor) -> Tensor:
-    return modules.nibbles(words).unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1).T
+def gptq_codes(words: Tensor) -> Tensor:
+    """int32 [..., K / 8, N] -> [..., N, K / 2]."""
+    return modules.word_bytes(words.mT)
+
+
+def awq_codes(words: Tensor) -> Tensor:
+    """int32 [..., K, N / 8] -> [..., N, K / 2]."""
+    return formats.join_nibbles(awq_rows(words))
+
+
+def awq_rows(words: Tensor) -> Tensor:
+    """int32 [..., C, N / 8] -> nibbles [..., N, C]."""
+    return modules.nibbles(words).unflatten(-1, (-1, 8))[..., _AWQ_NIBBLES].flatten(-2).mT
 
 
 def _is_version_1(module: Module) -> bool:

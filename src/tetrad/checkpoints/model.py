@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from tetrad.activations import ALIASES
 from tetrad.checkpoints.files import Checkpoint, setting
 from tetrad.checkpoints.modules import Module, Settings
 
@@ -19,14 +20,14 @@ _EXPERT_TENSOR = re.compile(
     r"(?:(?:.+\.)?experts\.(?:(?P<expert>\d+)\.)?|block_sparse_moe\.(?=\w+_linear)|(?=ffn_\w+_exps))"
     rf"(?P<projection>{'|'.join(_PROJECTIONS)}))(?:[._].+)?"
 )
-_ACTIVATION_NAMES = {"gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh", "swigluoai": "gpt_oss_swiglu"}
+_ACTIVATION_NAMES = {"gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh"}
 _CONSTANTS = {
     "gpt_oss_swiglu": {"alpha": "swiglu_alpha", "beta": "swiglu_beta"},
     "situ": {"alpha": "activation_situ_beta", "beta": "activation_situ_linear_beta"},
 }
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     layer: int
     projection: str
     expert: int | None
@@ -58,19 +59,19 @@ def activation_options(checkpoint: Checkpoint, layer: int, chosen: str | None) -
             f"To clamp before it, which differs slightly, pass activation='silu', limit={constant('swiglu_limits')}"
         )
     name = _activation(checkpoint) if chosen is None else chosen
-    constants = {option: constant(key) for option, key in _CONSTANTS.get(str(name), {}).items()}
+    constants = {option: constant(key) for option, key in _CONSTANTS.get(ALIASES.get(str(name), str(name)), {}).items()}
     return {"activation": name, "limit": constant("swiglu_limit") or None, **constants}
 
 
-def _search(checkpoint: Checkpoint) -> Iterator[_Found]:
+def search(checkpoint: Checkpoint) -> Iterator[Found]:
     for match in map(_EXPERT_TENSOR.fullmatch, checkpoint.names):
         if match and "mtp" not in match["prefix"].split("."):  # a multi-token prediction head numbers its own layers
             expert = int(match["expert"]) if match["expert"] else None
-            yield _Found(int(match["layer"]), _PROJECTIONS[match["projection"]], expert, match["prefix"], match[0])
+            yield Found(int(match["layer"]), _PROJECTIONS[match["projection"]], expert, match["prefix"], match[0])
 
 
 def expert_layers(checkpoint: Checkpoint) -> list[int]:
-    if layers := sorted({found.layer for found in _search(checkpoint)}):
+    if layers := sorted({found.layer for found in search(checkpoint)}):
         return layers
     raise ValueError(
         f"{checkpoint.source} has no routed experts: no tensor is named like layers.L.mlp.experts.E.up_proj"
@@ -81,7 +82,7 @@ def find_layer(checkpoint: Checkpoint, layer: int) -> dict[str, list[Module]]:
     """Each expert's "gate", if it has one, "up" and "down"."""
     prefixes: dict[str, dict[int | None, str]] = {}
     counts = [setting(checkpoint.config, "n_routed_experts", "num_experts", "num_local_experts")]
-    for found in _search(checkpoint):
+    for found in search(checkpoint):
         if found.layer == layer:
             other = prefixes.setdefault(found.projection, {}).setdefault(found.expert, found.prefix)
             if other != found.prefix:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from tetrad import weights
+from tetrad import formats, weights
 from tetrad.checkpoints import compressed_tensors, gguf_blocks, gptq, plain_fp4
 from tetrad.checkpoints.modules import RUNS, Module, Stored
 from tetrad.weights import FLOATS, QuantizedWeight
@@ -42,6 +42,13 @@ def check_settings(module: Module) -> None:
     for key in "transform_config", "rotation", "rotation_config", "adapter":
         if settings.get(key):
             raise ValueError(f"{source} has a {key}, which Tetrad does not apply; use a copy without one")
+
+
+def check_rounding(quantize: str | None, group_size: int | None) -> None:
+    if quantize is not None:
+        formats.check_format(quantize, "quantize")
+    elif group_size is not None:
+        raise ValueError("group_size needs quantize=; a quantized checkpoint has its own")
 
 
 def read(module: Module, quantize: str | None, group_size: int | None) -> Projection:

@@ -1,6 +1,7 @@
 """From the projections of a rank's experts to the weights of its `Experts`."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -43,8 +44,8 @@ def assemble(layer: dict[str, list[Projection]], tp: tuple[int, int]) -> dict[st
             projection.rows(features if down.order is None else down.order[features])
             for projection, down in zip(projections, downs, strict=True)
         ]
-        arguments |= {name: _stack([each.weight for each in own]), f"{name}_bias": _biases(own)}
-    arguments["down"] = _stack([_columns(down.weight, features, unit) for down in downs])
+        arguments |= {name: joined([each.weight for each in own]), f"{name}_bias": _biases(own)}
+    arguments["down"] = joined([_columns(down.weight, features, unit) for down in downs])
     arguments["down_bias"] = _biases(downs) if tp[0] == 0 else None  # the ranks' outputs are summed
     if any(each.order is not None for projections in inputs.values() for each in projections):
         arguments |= _shuffled_inputs(inputs, arguments)
@@ -97,13 +98,14 @@ def _columns(w: QuantizedWeight, features: slice, unit: int) -> QuantizedWeight:
     return replace(w, codes=codes, scales=w.scales[:, groups], zeros=None if w.zeros is None else w.zeros[:, groups])
 
 
-def _stack(matrices: list[QuantizedWeight]) -> QuantizedWeight:
+def joined(matrices: list[QuantizedWeight], join: Callable[[list[Tensor]], Tensor] = torch.stack) -> QuantizedWeight:
+    """Matrices as one stack; or with torch.cat, stacks as one."""
     group = math.gcd(*(w.group_size for w in matrices))
     matrices, zeros = [regrouped(w, group) for w in matrices], None
     if any(w.zeros is not None for w in matrices):
-        zeros = torch.stack([_zeros(w) for w in matrices])
+        zeros = join([_zeros(w) for w in matrices])
     global_scales = [w.global_scale for w in matrices if w.global_scale is not None]
-    codes, scales = torch.stack([w.codes for w in matrices]), torch.stack([w.scales for w in matrices])
+    codes, scales = join([w.codes for w in matrices]), join([w.scales for w in matrices])
     return QuantizedWeight(
         codes, scales, matrices[0].format, zeros, torch.cat(global_scales) if global_scales else None
     )

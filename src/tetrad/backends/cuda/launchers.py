@@ -1,4 +1,4 @@
-"""Each operation as a short chain of launches. Scratch is allocated per call, so calls share nothing."""
+"""Each operation as a short chain of launches. A call allocates its own scratch, unless it is given a workspace."""
 
 import functools
 import itertools
@@ -111,22 +111,22 @@ class Wgmma:
         y_stride = layer.hidden if routing else out.stride(0)
         second = _gemm_facts(layer.scheme, *down_shape, layer.intermediate, y_stride, 1)
         rest = routes, not layer.invariant, activation.limit, activation.alpha, activation.beta
-        # Scratch holds the plan and the intermediate; in the top-k form, then the sorted routes and down's results.
-        sizes = _plan_bytes(experts, routes), routes * layer.intermediate * 2, routes * 4, routes * layer.hidden * 2
-        hidden_at, sorted_at, y_at, end = itertools.accumulate(-(-size // 128) * 128 for size in sizes)
+        hidden_at, sorted_at, y_at, end = _scratch_ends(layer, routes)
 
         def gemms(x: Tensor, gate_up: Tensor, down: Tensor, plan: int, sorted_ids: int, y: int) -> None:
             hidden = plan + hidden_at
             both = x.data_ptr(), gate_up.data_ptr(), hidden, *first, hidden, down.data_ptr(), y, *second
             kernel(self._sms, _GEMM_THREADS, arguments.GEMM.pack(*both, plan, sorted_ids, *rest))
 
-        def masked(x: Tensor, gate_up: Tensor, down: Tensor, counts: Tensor, _: None, __: None, out: Tensor) -> None:
-            plan = self._device.allocate(sorted_at)
+        def masked(x: Tensor, gate_up: Tensor, down: Tensor, counts: Tensor, *others: Any) -> None:
+            *_, workspace, out = others
+            plan = _address(workspace) or self._device.allocate(sorted_at)
             try:
                 self._plan_masked(plan, counts.data_ptr(), experts, tokens)
                 gemms(x, gate_up, down, plan, 0, out.data_ptr())
             finally:
-                self._device.free(plan)
+                if workspace is None:
+                    self._device.free(plan)
 
         if routing is None:
             return masked
@@ -143,9 +143,11 @@ class Wgmma:
             ids: Tensor,
             weights: Tensor,
             expert_map: Tensor | None,
+            workspace: Tensor | None,
             out: Tensor,
         ) -> None:
-            plan, given = self._device.allocate(end), (ids.data_ptr(), _address(expert_map), *facts)
+            plan = _address(workspace) or self._device.allocate(end)
+            given = ids.data_ptr(), _address(expert_map), *facts
             try:
                 argument = arguments.SORT.pack(*given, plan + sorted_at, plan, 0, 0, routes, 1, routes)
                 sort(sort_blocks + 1, sort_threads, argument)  # the last block writes the plan
@@ -153,9 +155,13 @@ class Wgmma:
                 argument = arguments.COMBINE.pack(*given, weights.data_ptr(), plan + y_at, out.data_ptr(), *vectors)
                 combine(combine_blocks, _COMBINE_THREADS, argument)
             finally:
-                self._device.free(plan)
+                if workspace is None:
+                    self._device.free(plan)
 
         return weighted
+
+    def workspace_bytes(self, layer: Layer, rows: int, top_k: int | None) -> int:
+        return _scratch_ends(layer, rows * (top_k or 1))[3 if top_k else 1]
 
     def _plan_masked(self, plan: int, counts: int, experts: int, rows: int) -> None:
         self._small_kernel("plan_counts")(
@@ -193,6 +199,13 @@ def _sort_grid(routes: int, experts: int) -> tuple[int, int]:
 def _threads(items: int) -> int:
     """One thread per item, in whole warps. Warps that have nothing to do would still slow the others down."""
     return min(max(-(-items // 32), 1) * 32, 1024)
+
+
+def _scratch_ends(layer: Layer, routes: int) -> list[int]:
+    """Of the plan and the intermediate; in the top-k form, then of the sorted routes and down's results."""
+    hidden, intermediate = _whole_vectors(layer.hidden), _whole_vectors(layer.intermediate)
+    sizes = _plan_bytes(layer.experts, routes), routes * intermediate * 2, routes * 4, routes * hidden * 2
+    return list(itertools.accumulate(-(-size // 128) * 128 for size in sizes))
 
 
 def _plan_bytes(runs: int, slots: int) -> int:

@@ -1,0 +1,1 @@
+"""Tetrad inside other libraries. Each is imported only when it is used."""

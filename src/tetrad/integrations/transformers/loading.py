@@ -1,0 +1,109 @@
+"""Choosing the model's class, and having transformers build it around the packed layers."""
+
+import copy
+import os
+from typing import Any
+
+import torch
+import transformers
+from packaging.version import Version
+
+from tetrad.checkpoints import projections
+from tetrad.checkpoints.files import Checkpoint, Safetensors, open_checkpoint
+from tetrad.experts import check_dtype
+from tetrad.integrations.transformers import quantizer
+from tetrad.integrations.transformers.plan import Plan
+from tetrad.target import default_device
+
+_HUB_OPTIONS = "revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download"
+_REFUSED = {
+    **dict.fromkeys(["quantization_config", "experts_implementation"], "Tetrad runs the experts"),
+    **dict.fromkeys(["tp_plan", "tp_size", "distributed_config"], "use device_map, or vLLM, for several GPUs"),
+    **dict.fromkeys(["state_dict", "variant", "gguf_file"], "the weights come from the source's safetensors files"),
+}
+
+
+def load(
+    source: str | os.PathLike[str],
+    device: torch.device | str | int | None,
+    dtype: Any,
+    quantize: str | None,
+    group_size: int | None,
+    batch_invariant: bool,
+    options: dict[str, Any],
+) -> Any:
+    if Version(transformers.__version__).release < (5, 17):
+        raise ImportError(f"tetrad.from_pretrained needs transformers 5.17 or later, not {transformers.__version__}")
+    for name in _REFUSED.keys() & options:
+        raise ValueError(f"{name} is not supported: {_REFUSED[name]}")
+    mapped = options.get("device_map") is not None
+    if mapped and device is not None:
+        raise ValueError("pass device or device_map, not both")
+    projections.check_rounding(quantize, group_size)
+    dtype = options.pop("torch_dtype", dtype)
+    dtype = None if dtype == "auto" else getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    check_dtype(dtype)
+    device = None if mapped else default_device() if device is None else torch.device(device)
+
+    hub = {name: value for name in _HUB_OPTIONS if (value := options.pop(name, None))}
+    checkpoint = open_checkpoint(source, **hub)
+    if not isinstance(checkpoint, Safetensors) or os.path.isfile(source):
+        raise ValueError(f"source must be a folder or hub id with safetensors files, got {checkpoint.source}")
+    source, wants_report = os.path.expanduser(source), options.pop("output_loading_info", False)
+    config, options = _config(source, checkpoint, hub, options)
+    dtype = dtype or (torch.float16 if config.dtype in (torch.float16, "float16") else torch.bfloat16)
+    model_class = _model_class(config)
+    with torch.device("meta"):
+        skeleton = model_class._from_config(copy.deepcopy(config), dtype=dtype)
+    plan = Plan(checkpoint, skeleton, options.get("key_mapping"), dtype, quantize, group_size)
+
+    job = quantizer.Job(plan, device, dtype, batch_invariant)
+    options = {"generation_config": _generation_config(source, hub)} | options
+    options |= {"quantization_config": quantizer.TetradConfig(quantize, group_size), "output_loading_info": True}
+    token = quantizer.current.set(job)
+    try:
+        model, report = model_class.from_pretrained(None, config=config, state_dict=plan.tensors, dtype=dtype, **options)
+    except RuntimeError:
+        if job.error is None:
+            raise
+        raise job.error from None
+    finally:
+        quantizer.current.reset(token)
+    if missing := sorted(report["missing_keys"]):  # transformers would leave them random
+        raise ValueError(f"{source} lacks {len(missing)} of the tensors of {model_class.__name__}, such as {missing[0]}")
+    job.install(model if device is None else model.to(device))
+    model.name_or_path = model.config.name_or_path = source
+    model.requires_grad_(False).eval()
+    return (model, report) if wants_report else model
+
+
+def _config(source: str, checkpoint: Checkpoint, hub: dict[str, Any], options: dict[str, Any]) -> Any:
+    """Without its quantization, which is Tetrad's to read. Also returns the options that are not the config's."""
+    if (config := options.pop("config", None)) is not None:
+        config = copy.deepcopy(config)
+    elif checkpoint.config.get("model_type") == "kimi_k2":  # DeepSeek-V3's architecture, under a name of its own
+        settings = {key: value for key, value in checkpoint.config.items() if key not in ("model_type", "auto_map")}
+        config, options = transformers.DeepseekV3Config.from_dict(settings, return_unused_kwargs=True, **options)
+    else:
+        options = {"trust_remote_code": False} | options
+        config, options = transformers.AutoConfig.from_pretrained(source, return_unused_kwargs=True, **hub, **options)
+    for level in config, *(getattr(config, name, None) for name in config.sub_configs):
+        getattr(level, "__dict__", {}).pop("quantization_config", None)
+    return config, {name: value for name, value in options.items() if name not in ("name_or_path", *_HUB_OPTIONS)}
+
+
+def _model_class(config: Any) -> Any:
+    for name in config.architectures or ():
+        if getattr(getattr(transformers, name, None), "config_class", None) is type(config):
+            return getattr(transformers, name)
+    for mapping in transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        if type(config) in mapping:
+            return mapping[type(config)]
+    raise ValueError(f"transformers {transformers.__version__} has no class for the model_type {config.model_type!r}")
+
+
+def _generation_config(source: str, hub: dict[str, Any]) -> Any:
+    try:
+        return transformers.GenerationConfig.from_pretrained(source, **hub)
+    except OSError:  # the model's config then supplies it
+        return None

@@ -1,0 +1,124 @@
+"""The modules that take the place of transformers' experts and linear layers."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tetrad import ops, packing
+from tetrad.experts import Experts
+from tetrad.integrations.transformers import stock
+from tetrad.packing import PackedWeight
+from tetrad.weights import QuantizedWeight
+
+_BLOCK_M = 8  # any value gives the same tiles
+
+
+class _Matrices(nn.Module):
+    """A packed weight and its bias, which move with the model."""
+
+    data: Tensor
+    bias: Tensor | None
+
+    def __init__(self, w: QuantizedWeight, bias: Tensor | None, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
+        packed = packing.pack(w.to(device))
+        ops.check_fp16(dtype, packed.fp16_fault)
+        self._facts = packed.n, packed.k, packed.has_bias, packed.dense, packed.scheme, packed.fp16_fault
+        self.register_buffer("data", packed.data, persistent=False)
+        self.register_buffer("bias", None if bias is None else bias.to(device, torch.float32), persistent=False)
+
+    @property
+    def packed(self) -> PackedWeight:
+        return PackedWeight(self.data, *self._facts)
+
+    def extra_repr(self) -> str:
+        return f"shape={list(self.packed.shape)}, format={self.packed.scheme.name}, bias={self.bias is not None}"
+
+
+class PackedLinear(_Matrices):
+    """With `order`, the matrix's column c meets x[..., order[c]]."""
+
+    order: Tensor | None
+    _dense: Tensor | None
+
+    def __init__(
+        self,
+        w: QuantizedWeight,
+        bias: Tensor | None,
+        order: Tensor | None,
+        device: torch.device,
+        dtype: torch.dtype,
+        batch_invariant: bool,
+    ) -> None:
+        super().__init__(w, bias, device, dtype)
+        (self.out_features, self.in_features), self._dtype, self._invariant = w.shape, dtype, batch_invariant
+        self.register_buffer("order", None if order is None else order.to(device), persistent=False)
+        self.register_buffer("_dense", None, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.to(self.data.device, self._dtype)  # device_map's hooks sit on whole decoder layers
+        rows = rows if self.order is None else rows[..., self.order]
+        return ops.linear(rows, self.packed, self.bias, batch_invariant=self._invariant).to(x.device, x.dtype)
+
+    @property
+    def weight(self) -> Tensor:
+        """For the few models that use a linear layer's matrix without calling it."""
+        if self._dense is None:
+            message = f"Something reads the .weight of a packed linear layer, so a {self._dtype} copy of it is kept."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            values = self.packed.unpack().dequantize(self._dtype)
+            self._dense = values if self.order is None else values[:, self.order.argsort()]
+        return self._dense
+
+
+class PackedExperts(nn.Module):
+    def __init__(self, experts: Experts, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.experts, self.num_experts, self._dtype = experts, experts.num_experts, dtype
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        # A call whose arguments need no conversion is checked only once.
+        ids, weights = top_k_index.contiguous(), top_k_weights.float().contiguous()
+        y: Tensor = self.experts(hidden_states.to(self._dtype), ids, weights)
+        return y.to(hidden_states.dtype)
+
+
+class UnfusedExperts(nn.Module):
+    """Tetrad's GEMMs around the model's own code, for an activation or a norm that `Experts` does not have."""
+
+    input_columns: Tensor | None
+
+    def __init__(
+        self, original: Any, arguments: dict[str, Any], device: torch.device, dtype: torch.dtype, batch_invariant: bool
+    ) -> None:
+        super().__init__()
+        self.original, self._dtype, self._invariant = original, dtype, batch_invariant
+        self.num_experts = arguments["up"].shape[0]
+        roles = (role for role in ("gate", "up", "down") if arguments[role] is not None)
+        self.matrices = nn.ModuleDict(
+            {role: _Matrices(arguments[role], arguments.get(f"{role}_bias"), device, dtype) for role in roles}
+        )
+        columns = arguments.get("input_columns")
+        self.register_buffer("input_columns", None if columns is None else columns.to(device), persistent=False)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        routing, top_k = ops.align(top_k_index, self.num_experts, _BLOCK_M), top_k_index.shape[1]
+        experts, x = top_k_index.flatten().clamp(0, self.num_experts - 1), hidden_states
+        if self.input_columns is not None:
+            x, top_k = x.repeat_interleave(top_k, 0).gather(1, self.input_columns[experts]), 1
+
+        def project(role: str, rows: Tensor, top_k: int) -> Tensor:
+            matrices: Any = self.matrices[role]
+            options = {"top_k": top_k, "block_m": _BLOCK_M, "batch_invariant": self._invariant}
+            y = ops.indexed(rows.to(self._dtype), matrices.packed, *routing, **options)  # type: ignore[arg-type]
+            return y if matrices.bias is None else y + matrices.bias[experts]
+
+        gate = project("gate", x, top_k) if "gate" in self.matrices else None
+        y = project("down", stock.activate(self.original, gate, project("up", x, top_k)), 1)
+        if getattr(self.original, "has_post_expert_norm", False):
+            y = self.original._apply_post_expert_norm(y, experts)
+        live = experts.view_as(top_k_index) == top_k_index  # other rows were never written
+        weighted = y.unflatten(0, live.shape) * top_k_weights.float()[..., None]
+        return torch.where(live[..., None], weighted, 0).sum(1).to(hidden_states.dtype)
