@@ -1,6 +1,7 @@
 """Whole random models as checkpoints, each with a float32 copy that holds the same values."""
 
 import dataclasses
+import re
 
 import torch
 import transformers
@@ -59,3 +60,34 @@ def gpt_oss():
             tensors |= {f"{prefix}_blocks": w.codes.unflatten(-1, (-1, 16)), f"{prefix}_scales": w.scales}
             tensors[f"{prefix}_bias"] = getattr(layer.mlp.experts, f"{name}_bias").bfloat16()
     return model, config | {"quantization_config": {"quant_method": "mxfp4"}}, tensors
+
+
+_SMALL = {
+    "vocab_size": 128,
+    "^(hidden_size|.*intermediate_size.*|.*ffn_hidden_size|moe_hidden_size|moe_latent_size|.*lora_rank)$": 64,
+    "^(n_routed_experts|num_local_experts|num_experts|moe_num_experts|num_hidden_layers|num_layers|depth)$": 4,
+    "^(num_experts_per_tok|moe_topk|moe_k|top_k_experts|index_topk|num_attention_heads|num_key_value_heads)$": 2,
+    "^(num_heads|index_n_heads)$": 2,
+    "^(n_group|topk_group|first_k_dense_replace|num_dense_layers|(pad|bos|eos)_token_id)$": 1,
+}
+
+
+def shrunk(config, **changes):
+    """Most architectures' default configs work at these sizes."""
+
+    def shrink(level):
+        small, layers = {}, level.get("num_hidden_layers")
+        for key, value in level.items():
+            size = next((size for pattern, size in _SMALL.items() if re.search(pattern, str(key))), None)
+            if key in changes:
+                value = changes[key]
+            elif isinstance(value, dict):
+                value = shrink(value)
+            elif isinstance(value, list) and len(value) == layers:
+                value = value[:2] + value[-2:]
+            elif size and (type(value) is int or (value is None and "expert" in key)):
+                value = size
+            small[key] = value
+        return small
+
+    return type(config).from_dict(shrink(config.to_dict()))
