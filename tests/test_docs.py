@@ -23,6 +23,6 @@ def test_figures_match_the_saved_run_and_links_resolve(page):
 def test_the_examples_run(page, tmp_path):
     writers.save(tmp_path, *writers.checkpoint(samples.layer_weights(8, 64, 32)))
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-    names = {}
+    blocks, names = [block for block in blocks if "from_pretrained" not in block], {}  # test_granite.py runs those
     exec("".join(blocks).replace('"path/to/Kimi-K2.5"', repr(str(tmp_path))), names)
     assert names["y"].isfinite().all() and names["y"].any()

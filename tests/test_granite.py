@@ -5,6 +5,7 @@ transformers). It can then be copied to a GPU machine that has no network.
 """
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -65,3 +66,10 @@ def test_quantizing_it_straight_from_the_hub(format):
     saved = recorded("cpu")
     experts = tetrad.load_experts(MODEL, LAYER, device="cpu", quantize=format)
     oracle.assert_rows(experts(saved["x"], saved["ids"], saved["weights"]), saved["unquantized"], 0.3)
+
+
+@pytest.mark.usefixtures("unpoisoned")
+def test_the_readme_example_answers(capsys):
+    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), flags=re.DOTALL)
+    exec(next(block for block in blocks if MODEL in block), {})
+    assert "The capital of France is Paris" in capsys.readouterr().out

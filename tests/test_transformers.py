@@ -142,7 +142,12 @@ ARCHITECTURES = {
     "minimax_m3_vl": {},
     "inkling_text": {},
     "gemma4_text": _GEMMA,
-    "ernie4_5_vl_moe": {"moe_intermediate_size": [64, 32], "num_attention_heads": 1, "num_key_value_heads": 1, "hidden_size": 128},
+    "ernie4_5_vl_moe": {
+        "moe_intermediate_size": [64, 32],
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+        "hidden_size": 128,
+    },
     "ergo": {},
 }
 
@@ -214,7 +219,9 @@ def test_every_experts_class_of_transformers(real_device):
         torch.manual_seed(0)
         for parameter in model.parameters():
             parameter.normal_(0, 0.15)
-        job = quantizer.Job(SimpleNamespace(experts={}, linears={}, to_quantize=["experts"]), real_device, x.dtype, False)
+        job = quantizer.Job(
+            SimpleNamespace(experts={}, linears={}, to_quantize=["experts"]), real_device, x.dtype, False
+        )
         expected = rounded(copy.deepcopy(model, {id(model.experts.config): AnyConfig()}), "nvfp4").experts
         for name in stock.matrices(model.experts):
             job.round(model, f"experts.{name}", getattr(model.experts, name).data, "nvfp4", None)

@@ -146,6 +146,17 @@ def test_damaged_weights_name_their_layer(one, format, suffix, value, message):
     one("layers.check_refuses", format, suffix, value, message)
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="timing needs the GPU to itself")
+def test_as_fast_as_calling_experts_directly(tmp_path_factory):
+    with _ranks(1, tmp_path_factory, gpu=True) as rank:
+        (times,) = rank("layers.time_beside_experts")
+    print(
+        *(f"\n{tokens} tokens: {ours:.1f} us in vLLM, {alone:.1f} us alone" for tokens, (ours, alone) in times.items())
+    )
+    assert all(ours < 1.03 * alone for ours, alone in times.values())
+
+
 @pytest.mark.parametrize("split", ["tp", "ep"])
 @pytest.mark.parametrize("format", FIVE + OTHERS)
 def test_two_ranks(two, format, split):

@@ -18,7 +18,9 @@ def _model(config):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(False).copy_((torch.randn_like(parameter) / 4 if "bias" in name else parameter).bfloat16())
+        parameter.requires_grad_(False).copy_(
+            (torch.randn_like(parameter) / 4 if "bias" in name else parameter).bfloat16()
+        )
     tensors = {name: tensor.bfloat16() for name, tensor in model.state_dict().items() if ".experts." not in name}
     settings = config.to_diff_dict() | {"architectures": [type(model).__name__], "dtype": "bfloat16"}
     return model, settings, tensors
@@ -43,7 +45,10 @@ def qwen3(scheme="int4_g32", writer=writers.compressed_tensors, attention=False,
             tensors |= {f"{prefix}.self_attn.{name}.{suffix}": tensor for suffix, tensor in writer(w, 0).items()}
     quantization = config["quantization_config"] = settings["quantization_config"]
     if writer is writers.compressed_tensors:
-        quantization |= {"format": "pack-quantized", "ignore": ["lm_head", "re:.*gate$", *["re:.*attn"] * (not attention)]}
+        quantization |= {
+            "format": "pack-quantized",
+            "ignore": ["lm_head", "re:.*gate$", *["re:.*attn"] * (not attention)],
+        }
         quantization["config_groups"]["group_0"]["targets"] = ["Linear"]
     return model, config, tensors
 

@@ -3,7 +3,6 @@
 import argparse
 import functools
 import gc
-import json
 import tempfile
 import time
 from collections.abc import Callable
@@ -38,12 +37,12 @@ def prefill(model: Any) -> float:
 
 def decode(model: Any, batch: int, graph: bool) -> float:
     """Greedy steps on a static cache. With `graph`, each step is one CUDA graph, which takes the host out."""
-    cache = transformers.StaticCache(config=model.config, max_cache_len=CONTEXT + 8 * STEPS)
+    slots = torch.arange(CONTEXT + 8 * STEPS, device="cuda")
+    cache = transformers.StaticCache(config=model.config, max_cache_len=len(slots))
     ids = torch.randint(model.config.vocab_size, (batch, CONTEXT), device="cuda")
     for chunk in ids.split(16, 1):  # batched_mm copies weights for each route, and cannot take many at once
         model(chunk, past_key_values=cache, logits_to_keep=1)
     token, position = ids[:, -1:].clone(), torch.full((batch, 1), CONTEXT, device="cuda")
-    slots = torch.arange(cache.max_cache_len, device="cuda")
 
     def step() -> None:
         mask = (slots <= position)[:, None, None]
@@ -60,7 +59,7 @@ def decode(model: Any, batch: int, graph: bool) -> float:
     return batch * STEPS / seconds(lambda: [run() for _ in range(STEPS)])
 
 
-def measure(name: str, load: Callable[[], Any], graphs: bool = True) -> dict[str, Any]:
+def measure(name: str, load: Callable[[], Any], graphs: bool = True) -> None:
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before, model = torch.cuda.memory_allocated(), load()
@@ -74,14 +73,13 @@ def measure(name: str, load: Callable[[], Any], graphs: bool = True) -> dict[str
         except torch.OutOfMemoryError:
             row[case] = None
     print(row, flush=True)
-    return row
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=4)
-    parser.add_argument("--json", type=argparse.FileType("w"))
+    parser.add_argument("--format", default="int4")
     args = parser.parse_args()
     config = transformers.Qwen3MoeConfig(**CONFIG, num_hidden_layers=args.layers)
 
@@ -92,13 +90,11 @@ def main() -> None:
             return auto.from_config(config, dtype=torch.bfloat16, experts_implementation=path).eval()
 
     # The eager path reads its routing on the host, so it cannot be captured.
-    rows = [measure(path, functools.partial(stock, path), path != "eager") for path in ("eager", "batched_mm", "grouped_mm")]
+    for path in "eager", "batched_mm", "grouped_mm":
+        measure(path, functools.partial(stock, path), graphs=path != "eager")
     with tempfile.TemporaryDirectory() as folder:
         stock("eager").save_pretrained(folder)
-        for format in "int4", "mxfp4", "nvfp4":
-            rows.append(measure(format, functools.partial(tetrad.from_pretrained, folder, quantize=format)))
-    if args.json:
-        json.dump({"gpu": torch.cuda.get_device_name(), "transformers": transformers.__version__, "rows": rows}, args.json)
+        measure(args.format, functools.partial(tetrad.from_pretrained, folder, quantize=args.format))
 
 
 if __name__ == "__main__":

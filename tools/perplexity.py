@@ -34,7 +34,10 @@ def main() -> None:
             model.to(default_device())
         else:
             model = tetrad.from_pretrained(args.model, quantize=format, dtype=torch.bfloat16)
-        print(f"{format or 'bf16'}: {perplexity(model, windows):.3f}, {model.get_memory_footprint() / 1e9:.2f} GB", flush=True)
+        print(
+            f"{format or 'bf16'}: {perplexity(model, windows):.3f}, {model.get_memory_footprint() / 1e9:.2f} GB",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -74,7 +74,12 @@ def run_layer(
 
 
 def _check_workspace(workspace: Tensor, size: int, device: torch.device) -> None:
-    if workspace.nbytes < size or workspace.device != device or not workspace.is_contiguous() or workspace.data_ptr() % 16:
+    if (
+        workspace.nbytes < size
+        or workspace.device != device
+        or not workspace.is_contiguous()
+        or workspace.data_ptr() % 16
+    ):
         found = f"{workspace.nbytes} on {workspace.device}"
         raise ValueError(f"workspace must be {size} contiguous bytes on {device}, aligned to 16; got {found}")
 

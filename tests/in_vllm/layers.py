@@ -1,6 +1,7 @@
 """vLLM's real MoE layer, loaded through its own weight loaders. Each public function asserts on its rank."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import os
@@ -25,6 +26,9 @@ from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 from vllm.v1.worker import workspace
+
+import tetrad
+from tetrad.bench import timing
 
 import oracle
 import samples
@@ -314,7 +318,7 @@ def check_reloading(format, mode, split="tp", **options):
 def check_moving_rows(format):
     with engine() as config:
         model = Model(config, format).load()
-        x, ids, weights = inputs = model.inputs()
+        _, ids, _ = inputs = model.inputs()
         replay, order = _replayable(model, inputs), torch.tensor([2, 0, 3, 1], device=DEVICE)
         before = replay()
         rows = list(model.layer.get_expert_weights())
@@ -337,7 +341,9 @@ def check_load_balancing(format):
         old, new = torch.arange(4)[None], torch.tensor([[3, 0, 1, 2]])
         buffers = [torch.empty_like(each) for each in rows]
         with mock.patch("torch.accelerator.synchronize"), mock.patch("torch.accelerator.current_stream"):
-            rearrange_expert_weights_inplace(old, new, [rows], buffers, group, TorchDistGlooStagedEplbCommunicator(group))
+            rearrange_expert_weights_inplace(
+                old, new, [rows], buffers, group, TorchDistGlooStagedEplbCommunicator(group)
+            )
         slots = torch.where(ids < 0, ids, new[0].argsort().int()[ids])
         model.assert_right(model(x, slots, weights), x, ids, weights)
 
@@ -352,7 +358,11 @@ def check_memory(format):
 def check_stays_stock(format, reason, lora=False, backend="auto", **options):
     load_general_plugins()
     stock = get_quantization_config(FORMATS[format][1]).__bases__[1]
-    with engine() as config, logged() as lines, mock.patch.object(stock, "get_quant_method", return_value=None) as asked:
+    with (
+        engine() as config,
+        logged() as lines,
+        mock.patch.object(stock, "get_quant_method", return_value=None) as asked,
+    ):
         config.lora_config, config.kernel_config.moe_backend = object() if lora else None, backend
         unquantized = "vllm.model_executor.layers.fused_moe.routed_experts.UnquantizedFusedMoEMethod"
         with mock.patch(unquantized, side_effect=StopIteration), pytest.raises(StopIteration):
@@ -363,6 +373,21 @@ def check_stays_stock(format, reason, lora=False, backend="auto", **options):
 def check_refuses(format, suffix, value, message):
     with engine() as config, pytest.raises(ValueError, match=f"Tetrad cannot load moe.experts: .*{message}"):
         Model(config, format).load(change=lambda tensors: tensors | {suffix: torch.full_like(tensors[suffix], value)})
+
+
+def time_beside_experts():
+    """Microseconds for a Kimi EP8 rank under CUDA graphs, by tokens: vLLM's layer, and `Experts` called directly."""
+    with engine() as config:
+        model = Model(config, "int4", sizes=(48, 7168, 2048), top_k=8).load()
+        experts, times = tetrad.Experts(*model.weights), {}
+        for tokens in 4, 40, 256, 2048:
+            inputs = samples.rows(tokens, 7168, device=DEVICE), *samples.routing(tokens, 48, 8, DEVICE)
+            oracle.assert_same_bits(y := _replayable(model, inputs)(), experts(*inputs))
+            model.assert_right(y, *inputs)
+            graphs = [timing.as_graph(functools.partial(layer, *inputs)) for layer in (model, experts)]
+            a, b, c, d = (timing.microseconds(graph, DEVICE, timing.SUSTAINED) for graph in graphs + graphs[::-1])
+            times[tokens] = (a + d) / 2, (b + c) / 2
+        return times
 
 
 def check_versions():

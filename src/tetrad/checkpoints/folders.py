@@ -12,13 +12,13 @@ class MissingFileError(FileNotFoundError, ValueError):
 
 
 class Folder:
-    """`chosen` is the file that the source names, if it names one. `hub` holds options of `hf_hub_download`."""
+    """`chosen` is the file that the source names, if it names one. `options` are those of `hf_hub_download`."""
 
-    def __init__(self, source: str | os.PathLike[str], **hub: Any) -> None:
+    def __init__(self, source: str | os.PathLike[str], **options: Any) -> None:
         if not isinstance(source, str | os.PathLike):
             raise TypeError(f"source must be a folder, a file or a hub id, got {type(source).__name__}")
         self.source, path = os.fspath(source), Path(os.path.expanduser(source))
-        self._hub, path = hub, path / hub.get("subfolder", "")
+        self._options, path = options, path / options.get("subfolder", "")
         self.local = path.parent if path.is_file() else path if path.is_dir() else None
         self.chosen: str | None = path.name if path.is_file() else None
         if self.local is None:
@@ -43,7 +43,7 @@ class Folder:
         from huggingface_hub import errors, hf_hub_download
 
         try:
-            return Path(hf_hub_download(self._repository, name, **self._hub))
+            return Path(hf_hub_download(self._repository, name, **self._options))
         except errors.EntryNotFoundError:
             return None
         except (errors.HfHubHTTPError, errors.HFValidationError) as error:

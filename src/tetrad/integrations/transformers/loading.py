@@ -62,7 +62,9 @@ def load(
     options |= {"quantization_config": quantizer.TetradConfig(quantize, group_size), "output_loading_info": True}
     token = quantizer.current.set(job)
     try:
-        model, report = model_class.from_pretrained(None, config=config, state_dict=plan.tensors, dtype=dtype, **options)
+        model, report = model_class.from_pretrained(
+            None, config=config, state_dict=plan.tensors, dtype=dtype, **options
+        )
     except RuntimeError:
         if job.error is None:
             raise
@@ -70,7 +72,9 @@ def load(
     finally:
         quantizer.current.reset(token)
     if missing := sorted(report["missing_keys"]):  # transformers would leave them random
-        raise ValueError(f"{source} lacks {len(missing)} of the tensors of {model_class.__name__}, such as {missing[0]}")
+        raise ValueError(
+            f"{source} lacks {len(missing)} of the tensors of {model_class.__name__}, such as {missing[0]}"
+        )
     job.install(model if device is None else model.to(device))
     model.name_or_path = model.config.name_or_path = source
     model.requires_grad_(False).eval()

@@ -73,7 +73,9 @@ class Plan:
                 "pass quantize='int4', 'mxfp4' or 'nvfp4' to round them while loading"
             )
         if plain and not quantize:
-            _warn(plain, "are not quantized in the checkpoint, and keep transformers' kernels; quantize= packs them too")
+            _warn(
+                plain, "are not quantized in the checkpoint, and keep transformers' kernels; quantize= packs them too"
+            )
         for name in self.to_quantize:
             for k in stock.sizes(modules[name])[1:]:
                 try:
@@ -83,14 +85,16 @@ class Plan:
 
     def _renamed(self, name: str) -> tuple[str, bool]:
         """transformers' name for a tensor, and whether it would also rearrange its values."""
-        kinds = ([each for each in self._conversions if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter))
+        kinds = (
+            [each for each in self._conversions if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)
+        )
         renamed, converter = rename_source_key(name, *kinds, self._model.base_model_prefix, self._state)
         return (name, False) if renamed not in self._state and name in self._state else (renamed, converter is not None)
 
-    def _block(self, name: str) -> str | None:
+    def _block(self, name: str) -> str:
         """The decoder layer that a name lies in, without the base model's prefix."""
         found = re.match(r".*?\b(layers|blocks)\.\d+\.", name)
-        return found and re.sub(rf"^({self._model.base_model_prefix}\.)*", "", found[0])
+        return re.sub(rf"^({self._model.base_model_prefix}\.)*", "", found[0] if found else name)
 
     def _find_experts(self, modules: dict[str, nn.Module]) -> set[str]:
         """Returns their tensors' names. It goes by layer, because writers differ in what they call the rest."""
@@ -105,7 +109,9 @@ class Plan:
                 continue
             sources = layers.find_layer(_Part(self._checkpoint, names), layer)
             if len(sources["up"]) != (count := sum(stock.sizes(module)[0] for module in own.values())):
-                raise ValueError(f"the model has {count} experts in {block[:-1]}, but the checkpoint has {len(sources['up'])}")
+                raise ValueError(
+                    f"the model has {count} experts in {block[:-1]}, but the checkpoint has {len(sources['up'])}"
+                )
             for name, module in own.items():  # several, in a model that has experts for text and for vision
                 chosen = slice(start, start := start + stock.sizes(module)[0])
                 self.experts[name] = functools.partial(_read, {role: each[chosen] for role, each in sources.items()})

@@ -38,7 +38,9 @@ class Job:
         """A stand-in of the packed size takes the place of each dense weight, and shows where device_map puts it."""
         for name in *self.plan.experts, *self.plan.linears:
             module = model.get_submodule(name)
-            own = [each for each, _ in module.named_parameters(recurse=False) if re.search("proj|^weight$|^bias$", each)]
+            own = [
+                each for each, _ in module.named_parameters(recurse=False) if re.search("proj|^weight$|^bias$", each)
+            ]
             size = sum(_hollow(module, each) for each in own) * _BYTES_PER_VALUE * (self.device is None)
             module.register_buffer(_RESERVED, torch.empty(int(size), dtype=torch.uint8, device="meta"))
         model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), _RESERVED}
@@ -156,13 +158,15 @@ class TetradQuantizer(HfQuantizer):
     def validate_environment(self, device_map: Any = None, **_: Any) -> None:
         places = {str(place) for place in device_map.values()} if isinstance(device_map, dict) else set()
         if "disk" in places or ("cpu" in places and len(places) > 1):
-            raise ValueError("device_map offloads part of the model to the CPU or the disk, which packed layers cannot do")
+            raise ValueError(
+                "device_map offloads part of the model to the CPU or the disk, which packed layers cannot do"
+            )
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         current.get().reserve(model)
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        owner, _, parameter = param_name.rpartition(".")
+        owner, parameter = param_name.rpartition(".")[::2]
         return owner in current.get().plan.to_quantize and parameter in stock.matrices(model.get_submodule(owner))
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:

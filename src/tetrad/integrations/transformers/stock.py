@@ -27,13 +27,21 @@ def split(module: Any, name: str, stack: Tensor) -> dict[str, Tensor]:
     stack = stack.mT if module.is_transposed and stack.ndim == 3 else stack
     if not name.startswith("gate_up"):
         return {name.split("_")[0]: stack}
-    return dict(zip(("gate", "up"), stack.chunk(2, 1) if module.is_concatenated else (stack[:, ::2], stack[:, 1::2]), strict=True))
+    return dict(
+        zip(
+            ("gate", "up"),
+            stack.chunk(2, 1) if module.is_concatenated else (stack[:, ::2], stack[:, 1::2]),
+            strict=True,
+        )
+    )
 
 
 def activate(module: Any, gate: Tensor | None, up: Tensor) -> Any:
     if gate is None:
         return module.act_fn(up)
-    return module._apply_gate(torch.cat([gate, up], -1) if module.is_concatenated else torch.stack([gate, up], -1).flatten(-2))
+    return module._apply_gate(
+        torch.cat([gate, up], -1) if module.is_concatenated else torch.stack([gate, up], -1).flatten(-2)
+    )
 
 
 def activation_options(module: Any) -> dict[str, Any] | None:
@@ -50,11 +58,18 @@ def activation_options(module: Any) -> dict[str, Any] | None:
 
     def constants(word: str) -> list[Any]:
         owners = (vars(each).items() for each in module.modules())
-        return [None, *{value for name, value in itertools.chain(*owners) if word in name and type(value) in (int, float)}]
+        return [
+            None,
+            *{value for name, value in itertools.chain(*owners) if word in name and type(value) in (int, float)},
+        ]
 
-    for name, *values in itertools.product(activations.FORMULAS, constants("limit"), constants("alpha"), constants("beta")):
+    for name, *values in itertools.product(
+        activations.FORMULAS, constants("limit"), constants("alpha"), constants("beta")
+    ):
         try:
-            found = activations.resolve(name, module.has_gate, *values).apply(torch.cat([gate, up][not module.has_gate :], 1))
+            found = activations.resolve(name, module.has_gate, *values).apply(
+                torch.cat([gate, up][not module.has_gate :], 1)
+            )
         except ValueError:  # it does not take these constants
             continue
         if ((found - wanted).abs() <= 1e-5 * (wanted.abs() + up.abs())).all():

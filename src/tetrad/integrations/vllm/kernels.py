@@ -78,7 +78,14 @@ class TetradBatchedExperts(TetradExperts):
         return (0,), self._workspace_shape(experts * m, None), (experts, m, k)
 
     def apply(  # type: ignore[override]
-        self, output: Tensor, hidden_states: Tensor, w1: Tensor, w2: Tensor, workspace2: Tensor, expert_tokens_meta: Any, **_: Any
+        self,
+        output: Tensor,
+        hidden_states: Tensor,
+        w1: Tensor,
+        w2: Tensor,
+        workspace2: Tensor,
+        expert_tokens_meta: Any,
+        **_: Any,
     ) -> None:
         counts = expert_tokens_meta.expert_num_tokens[: w1.shape[0]]  # some dispatchers size it for all experts
         self.quant_config.tetrad_runner(True, hidden_states, w1, w2, counts, None, None, output, workspace=workspace2)

@@ -28,6 +28,8 @@ _ALIGNMENT = 256
 
 
 class TetradMethod(FusedMoEMethodBase):
+    moe_kernel: Any
+
     def __init__(self, moe: Any, source: Source) -> None:
         super().__init__(moe)
         self.source = source
@@ -111,7 +113,9 @@ class TetradMethod(FusedMoEMethodBase):
         arguments: dict[str, Any] = {"gate": None, **support.activation_options(self.moe, self.source)}
         inputs = [
             (name, w13, half, slice(half, None, 2) if self.source.writer == GPT_OSS else slice(start, start + share))
-            for half, (name, start) in enumerate(zip(("gate", "up")[-self.moe.w13_num_shards :], (0, share), strict=False))
+            for half, (name, start) in enumerate(
+                zip(("gate", "up")[-self.moe.w13_num_shards :], (0, share), strict=False)
+            )
         ]
         for name, loaded, half, rows in *inputs, ("down", w2, 0, slice(0, hidden)):
             arguments[name] = sources.read(self.source, {role: each.data for role, each in loaded.items()}, half, rows)
@@ -167,8 +171,9 @@ def _take_over(loaded: dict[str, Tensor], packed: Tensor) -> None:
     """The codes become the packed matrix. The others become empty, but stay where a direct reload will look."""
     codes = loaded["codes"]
     memory = codes.untyped_storage()
-    if memory.nbytes() >= packed.nbytes and not codes.storage_offset():  # not so after offloading, or a layerwise reload
-        packed = packed.new_empty(0).set_(memory, 0, packed.shape).copy_(packed)
+    # Offloading and a layerwise reload give each parameter memory of its own, which is too small.
+    if memory.nbytes() >= packed.nbytes and not codes.storage_offset():
+        packed = packed.new_empty(0).set_(memory, 0, packed.shape, packed.stride()).copy_(packed)
     for parameter in loaded.values():
         if parameter is codes:
             parameter.data = packed

@@ -11,7 +11,14 @@ from tetrad.checkpoints.modules import word_bytes
 from tetrad.formats import INT4, NVFP4, SCALE_DTYPES
 from tetrad.weights import QuantizedWeight
 
-COMPRESSED_TENSORS, GPTQ, AWQ, MODELOPT, GPT_OSS, PLAIN = "compressed-tensors", "GPTQ", "AWQ", "ModelOpt", "gpt-oss", "mxfp4"
+COMPRESSED_TENSORS, GPTQ, AWQ, MODELOPT, GPT_OSS, PLAIN = (
+    "compressed-tensors",
+    "GPTQ",
+    "AWQ",
+    "ModelOpt",
+    "gpt-oss",
+    "mxfp4",
+)
 _SYMMETRIC_WORDS = 0x77777777, 0x88888888 - (1 << 32), 0  # GPTQ's two versions, and padding
 
 
@@ -75,11 +82,16 @@ def read(source: Source, loaded: dict[str, Tensor], half: int, rows: slice) -> Q
             raise ValueError("qzeros holds zero points other than 8, but the checkpoint's config says sym=true")
         codes, zeros = gptq.gptq_codes(codes[..., rows]), None
     else:
-        codes, zeros = word_bytes(codes)[:, rows], None if zeros is None else compressed_tensors.zero_points(zeros)[:, rows]
+        codes, zeros = (
+            word_bytes(codes)[:, rows],
+            None if zeros is None else compressed_tensors.zero_points(zeros)[:, rows],
+        )
     if global_scale is not None:
         global_scale = global_scale.view(len(codes), -1)[:, half]
         global_scale = 1 / global_scale if source.writer == COMPRESSED_TENSORS else global_scale
-    return QuantizedWeight(codes, (scales.mT if source.transposed else scales)[:, rows], source.format, zeros, global_scale)
+    return QuantizedWeight(
+        codes, (scales.mT if source.transposed else scales)[:, rows], source.format, zeros, global_scale
+    )
 
 
 def _by_expert(convert: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:

@@ -20,7 +20,9 @@ def check(layer: Any, source: Source) -> str:
     moe, target = layer.moe_config, Target.of(torch.device(layer.moe_config.device))
     entry = dispatch.choose(target)
     # Other subclasses load their weights in their own way, or add steps to the layer.
-    known = ("RoutedExperts", "TransformersRoutedExperts", "GptOssRoutedExperts")[: 3 if source.writer == GPT_OSS else 2]
+    known = ("RoutedExperts", "TransformersRoutedExperts", "GptOssRoutedExperts")[
+        : 3 if source.writer == GPT_OSS else 2
+    ]
     requantized = layer.quant_config.online_quantization_config and layer.expert_map_manager.num_fused_shared_experts
     unit = formats.GROUP_SIZES[source.format][0] if source.group else 8
     sizes = moe.hidden_dim, moe.intermediate_size if source.writer == GPT_OSS else moe.intermediate_size_per_partition
