@@ -1,3 +1,5 @@
+import functools
+import importlib.util
 import platform
 import shutil
 
@@ -6,6 +8,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tetrad import dispatch, repeats
+from tetrad.backends.cuda import designs
+from tetrad.target import Target, default_device
 
 import samples
 from emulator import Emulator
@@ -15,20 +19,57 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-BACKENDS = ["pytorch", "emulated", pytest.param("wgmma", marks=pytest.mark.gpu)]
+# Values of TETRAD_BACKEND. On Hopper, mma has sm_100's configuration.
+ON_GPU = ["wgmma", "mma", "mma:sm_80", "mma:sm_86", "mma:sm_120", "triton", "triton:sm_86"]
+# The CUDA kernels through g++, and the Triton kernels through its interpreter. A chip's name gives its configuration.
+ON_CPU = ["pytorch", "emulated"]
+SLOW_ON_CPU = ["emulated:sm_86", "emulated:sm_100", "interpreted:gfx950"]
+_BACKEND = dispatch.backend.__wrapped__
+_loaded = functools.cache(lambda name: functools.cache(_BACKEND))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help=f"run {SLOW_ON_CPU} in every test, not only in a few")
+
+
+def pytest_generate_tests(metafunc):
+    """device: every backend. real_device: those that are not emulated. gpu: those on a GPU.
+    kernel: the name of each way to run the CUDA kernels. kind: (device, scheme, activation type) on every backend.
+    """
+    marked = metafunc.definition.get_closest_marker("thorough")
+    on_cpu = ON_CPU + SLOW_ON_CPU * bool(marked or metafunc.config.getoption("thorough"))
+    every = on_cpu + ON_GPU
+    for fixture, names in {
+        "device": every,
+        "real_device": ["pytorch", *ON_GPU],
+        "gpu": ON_GPU,
+        "kernel": [name for name in every if name.startswith(("emulated", "wgmma", "mma"))],
+    }.items():
+        if fixture in metafunc.fixturenames:
+            metafunc.parametrize(fixture, [_case(name, name) for name in names], indirect=True)
+    if "kind" in metafunc.fixturenames:
+        cases = [
+            _case(name, (name, scheme, dtype), f"{name}-{scheme}-{str(dtype)[6:]}")
+            for name in every
+            for scheme, dtype in (samples.KINDS if name in ("pytorch", *ON_GPU) else samples.COVERING)
+        ]
+        metafunc.parametrize("kind", cases, indirect=True)
+
+
+def _case(name, value, label=None):
+    return pytest.param(value, marks=[pytest.mark.gpu] * (name in ON_GPU), id=label or name)
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not HOPPER:
-        pytest.skip("needs a Hopper GPU")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(scope="session")
-def emulator(tmp_path_factory):
+def emulators(tmp_path_factory):
     if platform.system() != "Linux" or not shutil.which("g++"):
         pytest.skip("the kernel emulator needs Linux and g++")
-    return Emulator(tmp_path_factory.mktemp("emulator"))
+    return functools.cache(lambda design: Emulator(tmp_path_factory.mktemp("emulator"), design))
 
 
 @pytest.fixture
@@ -37,47 +78,56 @@ def use_backend(request, monkeypatch):
 
     def use(name, sms=None):
         monkeypatch.setattr(repeats, "known", {})
-        if name == "pytorch":
-            return torch.device("cpu")
-        device = torch.device("cuda:0" if name == "wgmma" else "cpu")
-        if name == "emulated":
-            backend = request.getfixturevalue("emulator").backend(sms or 6)
-            monkeypatch.setattr(dispatch, "backend", lambda _: backend)
-        elif sms:
-            monkeypatch.setattr(dispatch.backend(device), "_sms", sms)
-        return device
+        family, _, like = name.partition(":")
+        if family == "emulated":
+            backend = request.getfixturevalue("emulators")(designs.mma(like) if like else designs.WGMMA).backend(
+                sms or 6
+            )
+            monkeypatch.setattr(dispatch, "backend", lambda device, fp4: _BACKEND(device, fp4) if fp4 else backend)
+        elif family == "interpreted":
+            pytest.importorskip("triton")
+            backend = importlib.import_module("interpreter").backend(like)
+            monkeypatch.setattr(dispatch, "backend", lambda *_: backend)
+        elif family != "pytorch":
+            monkeypatch.setenv("TETRAD_BACKEND", name)
+            monkeypatch.setattr(dispatch, "backend", _loaded(name))
+            try:
+                assert dispatch.choose(Target.of(default_device())).name == family
+            except ValueError as error:
+                pytest.skip(str(error))
+            if sms and family != "triton":
+                monkeypatch.setattr(dispatch.backend(default_device(), None), "_sms", sms)
+            return default_device()
+        return torch.device("cpu")
 
     return use
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture
 def device(request, use_backend):
-    """Runs a test on every backend."""
     return use_backend(request.param)
 
 
-@pytest.fixture(
-    params=[
-        pytest.param((name, scheme, dtype), marks=marks, id=f"{name}-{scheme}-{str(dtype)[6:]}")
-        for name, marks in (("pytorch", ()), ("emulated", ()), ("wgmma", pytest.mark.gpu))
-        for scheme, dtype in (samples.COVERING if name == "emulated" else samples.KINDS)
-    ]
-)
-def kind(request, use_backend):
-    """(device, scheme, activation type): runs a test on every backend, in every format."""
-    return use_backend(request.param[0]), *request.param[1:]
+@pytest.fixture
+def real_device(request, use_backend):
+    return use_backend(request.param)
 
 
-@pytest.fixture(params=BACKENDS[1:])
-def kernel(request):
-    """The name of each way to run the CUDA kernels, for use_backend."""
+@pytest.fixture
+def gpu(request, use_backend):
+    """The backend's name."""
+    use_backend(request.param)
     return request.param
 
 
-@pytest.fixture(params=[BACKENDS[0], BACKENDS[2]])
-def real_device(request, use_backend):
-    """For tests that are too large to emulate."""
-    return use_backend(request.param)
+@pytest.fixture
+def kernel(request):
+    return request.param
+
+
+@pytest.fixture
+def kind(request, use_backend):
+    return use_backend(request.param[0]), *request.param[1:]
 
 
 @pytest.fixture(autouse=True)
@@ -97,7 +147,7 @@ def poisoned_memory(request, monkeypatch):
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned(torch.Tensor.new_empty))
     monkeypatch.setattr(torch, "empty_like", poisoned(torch.empty_like))
-    if HOPPER:
+    if torch.cuda.is_available() and not torch.version.hip:
         from tetrad.backends.cuda.driver import Device, driver
 
         allocate = Device.allocate

@@ -3,8 +3,9 @@
 import torch
 
 import tetrad
-from tetrad import repeats
+from tetrad import dispatch, repeats
 from tetrad.backends.cuda import tiling
+from tetrad.backends.cuda.launchers import Cuda
 from tetrad.formats import SCHEMES
 
 import oracle
@@ -41,9 +42,15 @@ for scheme, dtype in samples.COVERING:
 
 for m, n, k in (5, 385, 1184), (41, 260, 640), (131, 130, 384):
     x, bias, p = gpu(samples.rows(m, k), samples.rows(n), tetrad.pack(samples.weight(1, n, k)))
-    for way in list(tiling.candidates(m, n, k, 132)):
+    backend = dispatch.backend(x.device, None)
+    for way in list(tiling.candidates(backend._design, m, n, k, 132)) if isinstance(backend, Cuda) else [None]:
         tiling.choose, repeats.known = lambda *_, way=way: way, {}
         tetrad.linear(x, p, bias)
+
+for format in "mxfp4", "nvfp4":
+    experts = tetrad.Experts(*samples.layer_weights(2, 288, 96, scheme=format), input_format=format).cuda()
+    experts(*gpu(samples.rows(9, 288), *samples.routing(9, 2, 2)))
+    experts.masked(*gpu(samples.rows(2, 5, 288), samples.ints([5, 1])))
 
 torch.cuda.synchronize()
 print("all cases ran")

@@ -85,7 +85,8 @@ def test_bench_fails_on_a_wrong_result(monkeypatch, capsys, spoil):
         ("bench folder --suite gemm", "cannot be combined"),
         ("bench --only nothing", "matches no case"),
         ("bench --json /no/such/folder/rows.json", "--json"),
-        ("compile --arch sm_80", "sm_80 has no kernels"),
+        ("bench --suite gemm --input-format nvfp4", "cannot be combined"),
+        ("compile --arch sm_75", "sm_75 has no kernels"),
     ],
 )
 def test_errors_are_one_line(arguments, message, capsys):

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from tetrad import cli
-from tetrad.backends.cuda import cache, compiler, programs
+from tetrad import cache, cli
+from tetrad.backends.cuda import compiler, programs
+from tetrad.backends.cuda.designs import WGMMA
 from tetrad.bench import floors
 from tetrad.formats import SCHEMES, Scheme
 
@@ -34,7 +35,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def assert_clean(program):
-    binary = compiler.build(program, programs.ARCH)
+    binary = compiler.build(program, "sm_90a")
     memory = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", binary.log)
     assert binary.cubin.startswith(b"\x7fELF") and set(memory) == {"0"}, binary.log
     assert not re.search(r"C75\d\d|serialized|warning", binary.log), binary.log
@@ -43,7 +44,7 @@ def assert_clean(program):
 
 
 def test_every_int4_program_compiles_without_spills_or_serialised_wgmma(folder, capsys):
-    everything = programs.everything([Scheme()], torch.bfloat16)
+    everything = programs.everything(WGMMA, [Scheme()], torch.bfloat16)
     assert cli.main(["compile", "--arch", "sm_90"]) == 0
     assert capsys.readouterr().out.count("compiled in") == len(everything) == len(list(folder.iterdir()))
     assert all(assert_clean(program).cached for program in everything)
@@ -51,7 +52,7 @@ def test_every_int4_program_compiles_without_spills_or_serialised_wgmma(folder, 
 
 
 def test_every_decode_compiles_as_cleanly(folder):
-    layers = [programs.layer(SCHEMES[scheme], dtype, "silu", True) for scheme, dtype in samples.COVERING[1:]]
+    layers = [programs.layer(WGMMA, SCHEMES[scheme], dtype, "silu", True) for scheme, dtype in samples.COVERING[1:]]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(assert_clean, layers))
 
@@ -60,7 +61,7 @@ def test_every_decode_compiles_as_cleanly(folder):
 @pytest.mark.parametrize(("scheme", "dtype"), samples.KINDS, ids=str)
 def test_every_format_compiles_as_cleanly(scheme, dtype):
     """This needs no GPU, but the tests that do have filled the cache."""
-    kind = SCHEMES[scheme], dtype
+    kind = WGMMA, SCHEMES[scheme], dtype
     for program in programs.gemm(*kind), programs.dense(*kind), programs.layer(*kind, "silu", True):
         assert_clean(program)
 
@@ -121,10 +122,10 @@ def test_the_default_folder_and_a_user_without_a_home(monkeypatch, tmp_path):
 
 RANK = """
 import hashlib, sys
-from tetrad.backends.cuda import compiler, programs
+from tetrad.backends.cuda import compiler, designs, programs
 print("ready", flush=True)
 sys.stdin.readline()
-print(hashlib.sha256(compiler.build(programs.routing(), "sm_90a").cubin).hexdigest())
+print(hashlib.sha256(compiler.build(programs.routing(designs.WGMMA), "sm_90a").cubin).hexdigest())
 """
 
 
@@ -139,4 +140,4 @@ def test_eight_ranks_start_at_once_and_one_is_killed(folder):
     ranks[0].kill()
     digests = {rank.communicate(timeout=200)[0] for rank in ranks}
     assert [rank.returncode for rank in ranks[1:]] == [0] * 7 and len(digests - {""}) == 1
-    assert compiler.build(programs.routing(), "sm_90a").cached
+    assert compiler.build(programs.routing(WGMMA), "sm_90a").cached

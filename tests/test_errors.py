@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import tetrad
-from tetrad import dispatch, operators, repeats
-from tetrad.target import Target
+from tetrad import operators, repeats
 
 import samples
 from samples import ints
@@ -172,12 +171,3 @@ def test_overlap_is_refused_after_a_like_call_without_it():
 def test_a_gated_formula_needs_a_gate():
     with pytest.raises(ValueError, match="'situ' needs a gate"):
         tetrad.Experts(None, UP, DOWN, activation="situ")
-
-
-@pytest.mark.parametrize("arch", ["sm_80", "sm_100", "sm_999", "gfx950"])
-def test_other_gpus_get_the_pytorch_backend_with_a_warning(arch):
-    target = Target("Some GPU", arch, 100)
-    entry = dispatch.choose(target)
-    with pytest.warns(RuntimeWarning, match=f"no kernel for Some GPU .{arch}."):
-        entry.load(torch.device("cuda", 0), target)
-    assert entry.name == "pytorch" and dispatch.choose(Target("H100", "sm_90", 114)).name == "wgmma"

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tetrad
-from tetrad import repeats
+from tetrad import dispatch, repeats
 from tetrad.backends.cuda import tiling
 
 import oracle
@@ -36,7 +36,7 @@ def test_every_way_to_cut_the_work(kernel, use_backend, monkeypatch, sms, m, n, 
     device = use_backend(kernel, sms)
     w, x = samples.weight(1, n, k, device), samples.rows(m, k, device=device)
     p, bias = tetrad.pack(w), torch.randn(n, **samples.rng(0, device))
-    for way in list(tiling.candidates(m, n, k, sms)):
+    for way in list(tiling.candidates(dispatch.backend(device, None)._design, m, n, k, sms)):
         monkeypatch.setattr(tiling, "choose", lambda *_, way=way: way)
         repeats.known.clear()
         assert_rows(tetrad.linear(x, p, bias), expected(x, w, bias))

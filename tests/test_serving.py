@@ -16,13 +16,14 @@ import tetrad
 from tetrad import dispatch
 from tetrad.backends.cuda import compiler
 from tetrad.formats import SCHEMES
+from tetrad.target import Target, default_device
 
 import oracle
 import samples
 from oracle import LAYER_TOLERANCE, assert_rows, assert_same_bits
 from samples import ints
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.usefixtures("gpu")
 GPU = "cuda"
 
 
@@ -71,8 +72,7 @@ def test_one_graph_replays_full_empty_and_full_routings():
         assert_rows(results[4], oracle.routes(x, weights, m_indices[:, None]), LAYER_TOLERANCE)
 
 
-def test_the_very_first_call_may_be_captured(use_backend):
-    use_backend("wgmma")
+def test_the_very_first_call_may_be_captured():
     weights, experts, inputs = layer(3)
     dispatch.backend.cache_clear()
     graph, y = capture(lambda: experts(*inputs))
@@ -95,7 +95,7 @@ def test_a_graph_survives_a_larger_call_and_sees_reloaded_weights():
 def test_no_token_count_compiles_after_the_first_call(monkeypatch):
     weights, experts, inputs = layer(16384, hidden=256, intermediate=128)
     experts(*(tensor[:1] for tensor in inputs))
-    monkeypatch.setattr(compiler, "build", None)
+    monkeypatch.setattr(dispatch.backend(inputs[0].device, None)._device, "load", None)
     expected = oracle.layer(inputs[0], weights, *inputs[1:])
     for tokens in (*range(1, 70), 127, 129, 1000, 4097, 16384):
         assert_rows(experts(*(tensor[:tokens] for tensor in inputs)), expected[:tokens], LAYER_TOLERANCE)
@@ -220,7 +220,7 @@ def test_finishes_while_another_stream_holds_sms(sms):
     from tetrad.backends.cuda.driver import Device
 
     weights, experts, inputs = layer(200)
-    hold = Device(0).load(compiler.Program("hold", HOLD), "hold", 200 * 1024)
+    hold = Device(0, Target.of(default_device()).arch, False).load(compiler.Program("hold", HOLD), "hold", 200 * 1024)
     flags = ints([0, 0, 0], GPU)  # blocks started, released, timed out
     dense = [tetrad.pack(samples.weight(1, n, 5120, GPU)) for n in (1024, 5120, 17408)]
     x = samples.rows(65, 5120, device=GPU)
@@ -287,11 +287,11 @@ def test_scratch_is_the_two_results_and_routing():
 
 
 @pytest.mark.parametrize("first", range(0, 4000, 125))
-def test_soak(first, use_backend):
+def test_soak(first, gpu, use_backend):
     """Half of the cases are INT4 in groups of 32 with BF16; the others take turns at every format and type."""
     for seed in range(first, first + 125):
         choose = random.Random(seed)
-        use_backend("wgmma", choose.choice([132, 132, 114, 78, 7]))
+        use_backend(gpu, choose.choice([132, 132, 114, 78, 7]))
         scheme, dtype = samples.KINDS[0 if seed % 2 else seed // 2 % len(samples.KINDS)]
         count, top_k = choose.randint(1, choose.choice([4, 4, 12, 40])), choose.randint(1, 8)
         unit = SCHEMES[scheme].group or choose.choice([2, 8])
@@ -333,7 +333,7 @@ def test_soak(first, use_backend):
 @pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
 def test_compute_sanitizer(tool, monkeypatch):
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # every tensor is an allocation of its exact size
-    ours = ["--kernel-name", "regex=^(gemm_|layer_|dense_|sum_partials|plan_|sort_routes|combine)"]
+    ours = ["--kernel-name", "regex=^(gemm|layer_|dense_|sum_partials|plan_|[a-z]+_routes|combine|quantize)"]
     script = [sys.executable, Path(__file__).with_name("small_cases.py")]
     # cuda-bindings probes the driver for functions that it may lack, which would count as errors.
     command = ["compute-sanitizer", "--tool", tool, "--report-api-errors", "no", *ours, *script]

@@ -220,7 +220,10 @@ def test_every_experts_class_of_transformers(real_device):
         for parameter in model.parameters():
             parameter.normal_(0, 0.15)
         job = quantizer.Job(
-            SimpleNamespace(experts={}, linears={}, to_quantize=["experts"]), real_device, x.dtype, False
+            SimpleNamespace(experts={}, linears={}, to_quantize=["experts"]),
+            real_device,
+            x.dtype,
+            {"input_format": None},
         )
         expected = rounded(copy.deepcopy(model, {id(model.experts.config): AnyConfig()}), "nvfp4").experts
         for name in stock.matrices(model.experts):

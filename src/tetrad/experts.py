@@ -24,7 +24,7 @@ class Experts(torch.nn.Module):
         gate, up: [E, I, H]. `gate` is None for an ungated layer, which computes down(activation(up(x))).
         down: [E, H, I]. All three have one format and one type of scales.
         activation: "silu", "gelu", "gelu_tanh", "relu2", "gpt_oss_swiglu" or "situ".
-        input_format: must be None: activations are not quantized.
+        input_format: "mxfp4" or "nvfp4", for weights of that format: x and the intermediate are quantized to it.
         batch_invariant: a token's bits are the same in any batch, at any position. Small batches get slower.
         limit: first cap the gate at `limit`, and clip up to [-limit, limit].
         alpha, beta: the constants of "gpt_oss_swiglu" (1.702 and 1) or "situ" (4 and 25).
@@ -62,8 +62,6 @@ class Experts(torch.nn.Module):
         input_columns: Tensor | None = None,
     ) -> None:
         super().__init__()
-        if input_format is not None:
-            raise ValueError(f"input_format {input_format!r} is not supported: activations are not quantized")
         check_dtype(dtype)
         function = activations.resolve(activation, gate is not None, limit, alpha, beta)
         gemms = _matrices(gate, up, down, gate_bias, up_bias, down_bias, input_columns is not None)
@@ -75,7 +73,7 @@ class Experts(torch.nn.Module):
         if input_columns is not None:
             _check_columns(input_columns, up, self.hidden_size)
             input_columns = input_columns.to(device, torch.int64, copy=True)
-        scheme = packing.choose_scheme([*gemms[0], *gemms[1]])
+        scheme = packing.choose_scheme([*gemms[0], *gemms[1]], input_format)
         packed = [packing.allocate(matrices, scheme, device) for matrices in gemms]
         self._dtypes = ACTIVATION_DTYPES if dtype is None else (dtype,)
         biases, gathered = (packed[0].has_bias, packed[1].has_bias), 0 if input_columns is None else up.shape[2]
@@ -95,6 +93,10 @@ class Experts(torch.nn.Module):
     @property
     def format(self) -> str:
         return self._layer.scheme.format
+
+    @property
+    def input_format(self) -> str | None:
+        return self._layer.input_format
 
     def forward(
         self,
@@ -139,7 +141,8 @@ class Experts(torch.nn.Module):
         ):
             if w.shape != shape:
                 raise ValueError(f"{name} must have this layer's shape {list(shape)}, got {list(w.shape)}")
-        if (given := packing.choose_scheme([*gemms[0], *gemms[1]])) != scheme:
+        given = packing.choose_scheme([*gemms[0], *gemms[1]], None)
+        if given != scheme._replace(blocks=False):
             raise ValueError(f"gate, up and down are {given.name}, but this layer holds {scheme.name}")
         if (gate is not None) != self._layer.activation.gated:
             raise ValueError("gate must be None exactly if the layer was built without one")

@@ -23,11 +23,12 @@ class Scheme(NamedTuple):
     group: int = 32  # columns per scale, or WHOLE_ROW
     zeros: bool = False
     fp16_scales: bool = False
+    blocks: bool = False  # in the order of the FP4 x FP4 instructions, not of the 16-bit ones
 
     @property
     def name(self) -> str:
         if self.format != INT4:
-            return self.format
+            return f"{self.format}_w4a4" if self.blocks else self.format
         # torch.compile may make the group symbolic. It can compare that, but not format it.
         group = next((f"g{size}" for size in GROUP_SIZES[INT4] if size == self.group), "row")
         return f"int4_{group}{'_zeros' if self.zeros else ''}{'_fp16' if self.fp16_scales else ''}"
@@ -50,6 +51,7 @@ SCHEMES = {
         Scheme(NVFP4, 16),
     )
 }
+ALL_SCHEMES = SCHEMES | {f"{name}_w4a4": SCHEMES[name]._replace(blocks=True) for name in (MXFP4, NVFP4)}
 
 
 def check_format(format: str, name: str = "format") -> None:
@@ -109,14 +111,14 @@ def all_zero_groups(format: str, codes: Tensor, groups: int, zeros: Tensor | Non
 def quantize(format: str, values: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
     """Finite FP32 or float64 [..., K], already divided by any global scale -> codes and scales."""
     groups = values.unflatten(-1, (-1, group_size))
-    scales = _choose_scales(format, groups.abs().amax(-1))
+    scales = choose_scales(format, groups.abs().amax(-1))
     divisors = scale_values(format, scales).unsqueeze(-1)
     steps = groups / torch.where(divisors == 0, torch.inf, divisors)
-    nibbles = (steps.round().clamp(-8, 7) + ZERO_CODE).to(torch.uint8) if format == INT4 else _nearest_fp4(steps)
+    nibbles = (steps.round().clamp(-8, 7) + ZERO_CODE).to(torch.uint8) if format == INT4 else nearest_fp4(steps)
     return join_nibbles(nibbles.flatten(-2)), scales
 
 
-def _choose_scales(format: str, largest: Tensor) -> Tensor:
+def choose_scales(format: str, largest: Tensor) -> Tensor:
     if format == NVFP4:
         return (largest / FP4_MAX).clamp(max=E4M3_MAX).to(torch.float8_e4m3fn)
     if format == MXFP4:  # the smallest power of two that clips nothing; 6 is 0.75 * 2^3
@@ -128,7 +130,7 @@ def _choose_scales(format: str, largest: Tensor) -> Tensor:
     return (scales.view(torch.int16) + (scales < needed)).view(torch.bfloat16)
 
 
-def _nearest_fp4(steps: Tensor) -> Tensor:
+def nearest_fp4(steps: Tensor) -> Tensor:
     magnitudes, codes = steps.abs(), (steps < 0).to(torch.uint8) << 3
     for code in range(1, 8):
         middle = (_FP4_MAGNITUDES[code - 1] + _FP4_MAGNITUDES[code]) / 2

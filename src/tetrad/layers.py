@@ -19,7 +19,7 @@ class LayerRunner:
 
     def workspace_bytes(self, device: torch.device, rows: int, top_k: int | None) -> int:
         """Enough for any call of up to this many rows. `top_k` is None for the masked form."""
-        return dispatch.backend(device).workspace_bytes(self.layer, rows, top_k)
+        return dispatch.backend(device, self.layer.input_format).workspace_bytes(self.layer, rows, top_k)
 
     def __call__(
         self,

@@ -14,7 +14,7 @@ from torch import Tensor
 from tetrad import dispatch
 from tetrad.activations import Activation
 from tetrad.backends import Gemm, Layer
-from tetrad.formats import SCHEMES
+from tetrad.formats import ALL_SCHEMES
 from tetrad.repeats import Repeat
 from tetrad.routing import MAX_INPUT_BYTES, TopK
 
@@ -32,7 +32,7 @@ def run_align(
     padded: Tensor,
 ) -> None:
     top_k = TopK(topk_ids.contiguous(), _contiguous(expert_map))
-    dispatch.backend(topk_ids.device).align(top_k, num_experts, block_m, sorted_ids, expert_ids, padded)
+    dispatch.backend(topk_ids.device, None).align(top_k, num_experts, block_m, sorted_ids, expert_ids, padded)
 
 
 def run_gemm(gemm: Gemm, x: Tensor, data: Tensor, routing: Sequence[Tensor], out: Tensor) -> Repeat | None:
@@ -40,7 +40,7 @@ def run_gemm(gemm: Gemm, x: Tensor, data: Tensor, routing: Sequence[Tensor], out
         return None
     rows, out_rows = _operands(x, out)
     used = rows, data.contiguous(), *(tensor.contiguous() for tensor in routing), out_rows
-    call = dispatch.backend(x.device).gemm(gemm, rows, used[2:-1], out_rows)
+    call = dispatch.backend(x.device, gemm.input_format).gemm(gemm, rows, used[2:-1], out_rows)
     return _run(_kept_apart(call, rows, out_rows), (x, data, *routing, out), used)
 
 
@@ -61,7 +61,7 @@ def run_layer(
     top_k = None if topk_weights is None else TopK(ids_or_counts, expert_map)
     rows, out_rows = _operands(x if input_columns is None else _gathered(x, input_columns, top_k), out)
     _check_span("the intermediate that x makes", (top_k.ids.numel() if top_k else len(rows)) * layer.intermediate * 2)
-    backend = dispatch.backend(x.device)
+    backend = dispatch.backend(x.device, layer.input_format)
     if workspace is not None:
         needed = backend.workspace_bytes(layer, len(out_rows), top_k.ids.shape[1] if top_k else None)
         _check_workspace(workspace, needed, x.device)
@@ -181,9 +181,10 @@ def gemm(
     block_m: int,
     invariant: bool,
     scheme: str = "int4_g32",
+    input_format: str | None = None,
 ) -> None:
     sizes = data.shape[0], out.shape[-1], x.shape[-1]
-    run_gemm(Gemm(form, top_k, block_m, invariant, *sizes, SCHEMES[scheme]), x, data, routing, out)
+    run_gemm(Gemm(form, top_k, block_m, invariant, *sizes, ALL_SCHEMES[scheme], input_format), x, data, routing, out)
 
 
 @_operator("experts", "out")
@@ -209,5 +210,5 @@ def experts(
 ) -> None:
     function = Activation(activation, gated, limit, alpha, beta)
     sizes, gathered = (down.shape[0], x.shape[-1], intermediate), 0 if input_columns is None else input_columns.shape[1]
-    layer = Layer(*sizes, gate_up_bias, down_bias, invariant, function, SCHEMES[scheme], gathered)
+    layer = Layer(*sizes, gate_up_bias, down_bias, invariant, function, ALL_SCHEMES[scheme], gathered)
     run_layer(layer, x, gate_up, down, ids_or_counts, topk_weights, expert_map, out, input_columns)

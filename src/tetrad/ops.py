@@ -2,13 +2,13 @@
 
 Each GEMM computes x @ W[expert].T from BF16 or FP16 rows into the same type, and leaves rows without an expert
 unwritten. Equal arguments always give equal bits. With `batch_invariant=True` a row's bits do not depend on the other
-rows either.
+rows either. With `input_format`, which must be the weights' FP4 format, each row of x is first quantized to it.
 """
 
 import torch
 from torch import Tensor
 
-from tetrad import checks, operators, repeats
+from tetrad import checks, inputs, operators, repeats
 from tetrad.backends import Gemm
 from tetrad.formats import ACTIVATION_DTYPES
 from tetrad.packing import PackedWeight
@@ -49,6 +49,7 @@ def indexed(
     block_m: int,
     out: Tensor | None = None,
     batch_invariant: bool = False,
+    input_format: str | None = None,
 ) -> Tensor:
     """x [M, K] -> [M * top_k, N], routed by the tensors of `align` or of vLLM's `moe_align_block_size`.
 
@@ -57,17 +58,24 @@ def indexed(
     """
     checks.integer("top_k", top_k, 1, MAX_ROUTES)
     checks.integer("block_m", block_m, 1, MAX_BLOCK_M)
-    return _gemm(INDEXED, x, p, [sorted_ids, expert_ids, num_tokens_padded], out, batch_invariant, top_k, block_m)
+    routing = [sorted_ids, expert_ids, num_tokens_padded]
+    return _gemm(INDEXED, x, p, routing, out, batch_invariant, input_format, top_k, block_m)
 
 
 def grouped_contiguous(
-    x: Tensor, p: PackedWeight, m_indices: Tensor, *, out: Tensor | None = None, batch_invariant: bool = False
+    x: Tensor,
+    p: PackedWeight,
+    m_indices: Tensor,
+    *,
+    out: Tensor | None = None,
+    batch_invariant: bool = False,
+    input_format: str | None = None,
 ) -> Tensor:
     """x [M, K] -> [M, N]. `m_indices` [M] is each row's expert, or -1 on padding.
 
     Any order is right, and it is fast when an expert's rows are adjacent. Runs need no alignment.
     """
-    return _gemm(CONTIGUOUS, x, p, [m_indices], out, batch_invariant)
+    return _gemm(CONTIGUOUS, x, p, [m_indices], out, batch_invariant, input_format)
 
 
 def grouped_masked(
@@ -78,6 +86,7 @@ def grouped_masked(
     expected_m: int | None = None,
     out: Tensor | None = None,
     batch_invariant: bool = False,
+    input_format: str | None = None,
 ) -> Tensor:
     """x [E, capacity, K] -> [E, capacity, N], for the first `counts[e]` rows of each expert.
 
@@ -85,14 +94,20 @@ def grouped_masked(
     """
     if expected_m is not None:
         checks.integer("expected_m", expected_m, 0, MAX_ROUTES)
-    return _gemm(MASKED, x, p, [counts], out, batch_invariant)
+    return _gemm(MASKED, x, p, [counts], out, batch_invariant, input_format)
 
 
 def linear(
-    x: Tensor, p: PackedWeight, bias: Tensor | None = None, *, out: Tensor | None = None, batch_invariant: bool = False
+    x: Tensor,
+    p: PackedWeight,
+    bias: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+    batch_invariant: bool = False,
+    input_format: str | None = None,
 ) -> Tensor:
     """x [..., K] -> x @ W.T + bias [..., N], for a packed matrix [N, K]. `bias` [N] is FP32 or has x's type."""
-    return _gemm(DENSE, x, p, [] if bias is None else [bias], out, batch_invariant)
+    return _gemm(DENSE, x, p, [] if bias is None else [bias], out, batch_invariant, input_format)
 
 
 def _gemm(
@@ -102,11 +117,16 @@ def _gemm(
     routing: list[Tensor],
     out: Tensor | None,
     invariant: bool,
+    input_format: str | None,
     top_k: int = 1,
     block_m: int = 1,
 ) -> Tensor:
     checks.instance("p", p, PackedWeight)
-    gemm = Gemm(form, top_k, block_m, bool(invariant), p.num_experts, p.n, p.k, p.scheme)
+    if input_format is not None or p.scheme.blocks:
+        inputs.check_format(input_format, p.format, "p")
+        if input_format is None:
+            raise ValueError(f"p was packed for input_format={p.format!r}, so the call needs that too")
+    gemm = Gemm(form, top_k, block_m, bool(invariant), p.num_experts, p.n, p.k, p.scheme, input_format)
     key = repeats.signature((gemm, p.fp16_fault), x, p.data, *routing, out)
     repeat = None if key is None else repeats.known.get(key)
     if repeat is None:
@@ -116,7 +136,7 @@ def _gemm(
     if repeat is not None:
         repeat(x, p.data, *routing, out)
     elif key is None:
-        operators.gemm(x, p.data, routing, out, form, top_k, block_m, gemm.invariant, p.scheme.name)
+        operators.gemm(x, p.data, routing, out, form, top_k, block_m, gemm.invariant, p.scheme.name, input_format)
     else:
         repeats.remember(key, operators.run_gemm(gemm, x, p.data, routing, out))
     return out
@@ -124,7 +144,7 @@ def _gemm(
 
 def _check_gemm(gemm: Gemm, x: Tensor, p: PackedWeight, routing: list[Tensor]) -> None:
     checks.tensor("x", x, ACTIVATION_DTYPES, None, p.device)
-    check_fp16(x.dtype, p.fp16_fault)
+    check_fp16(x.dtype, None if gemm.input_format else p.fp16_fault)
     if gemm.form == DENSE:
         return _check_linear(x, p, *routing)
     checks.tensor("x", x, ACTIVATION_DTYPES, (gemm.experts, "capacity", p.k) if gemm.form == MASKED else ("M", p.k))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from tetrad import checks, formats, layouts, scaling, weights
+from tetrad import checks, formats, inputs, layouts, scaling, weights
 from tetrad.formats import Scheme
 from tetrad.routing import MAX_EXPERTS
 from tetrad.weights import QuantizedWeight, slices, stacked
@@ -62,7 +62,10 @@ class PackedWeight:
                 if whole is not None and values is not None:
                     stacked(whole)[part] = values
         global_scale = sections(self).global_scales[:, 0, 0].clone() if self.format == formats.NVFP4 else None
-        return QuantizedWeight(codes, scales, self.format, zeros, global_scale)
+        input_scale = sections(self).input_scale.flatten().clone()
+        return QuantizedWeight(
+            codes, scales, self.format, zeros, global_scale, input_scale if input_scale.any() else None
+        )
 
 
 @dataclass(frozen=True)
@@ -74,20 +77,21 @@ class Matrix:
     bias: Tensor | None = None
 
 
-def pack(w: QuantizedWeight, *, out: PackedWeight | None = None) -> PackedWeight:
+def pack(w: QuantizedWeight, *, out: PackedWeight | None = None, input_format: str | None = None) -> PackedWeight:
     """Reorder a weight for the kernels, on its own device. The result keeps no reference to `w`.
 
     With `out`, overwrite an earlier result of the same shape and kind; CUDA graphs that use it then see the new values.
+    With `input_format`, use the order of the FP4 x FP4 instructions. Calls must then ask for that `input_format`.
     """
     checks.instance("w", w, QuantizedWeight)
     matrices = [Matrix("w", w)]
-    scheme = choose_scheme(matrices)
+    scheme = choose_scheme(matrices, input_format)
     if out is not None:
         checks.instance("out", out, PackedWeight)
         if out.shape != w.shape:
             raise ValueError(f"out has shape {list(out.shape)}, but w has {list(w.shape)}")
         if out.scheme != scheme:
-            raise ValueError(f"out holds {out.scheme.name}, but w is {scheme.name}")
+            raise ValueError(f"out holds {out.scheme.name}, but w and input_format give {scheme.name}")
     fp16_fault = check_values(matrices, scheme)
     out = out or allocate(matrices, scheme, w.device)
     write(matrices, out)
@@ -95,9 +99,10 @@ def pack(w: QuantizedWeight, *, out: PackedWeight | None = None) -> PackedWeight
     return out
 
 
-def choose_scheme(matrices: Sequence[Matrix]) -> Scheme:
+def choose_scheme(matrices: Sequence[Matrix], input_format: str | None) -> Scheme:
     """The one scheme that holds all of these exactly: scales are repeated, and zero points of 8 added, as needed."""
     first = matrices[0].weight
+    inputs.check_format(input_format, first.format, matrices[0].name)
     for matrix in matrices:
         if (w := matrix.weight).scales.dtype != first.scales.dtype:
             raise ValueError(
@@ -112,7 +117,7 @@ def choose_scheme(matrices: Sequence[Matrix]) -> Scheme:
         found = ", ".join(f"{matrix.name} {matrix.weight.group_size}" for matrix in matrices)
         raise ValueError(f"the group sizes ({found}) must all be multiples of {min(allowed)}, or all whole rows")
     zeros = any(matrix.weight.zeros is not None for matrix in matrices)
-    return Scheme(first.format, group, zeros, first.scales.dtype == torch.float16)
+    return Scheme(first.format, group, zeros, first.scales.dtype == torch.float16, input_format is not None)
 
 
 def allocate(matrices: Sequence[Matrix], scheme: Scheme, device: torch.device) -> PackedWeight:
@@ -151,6 +156,7 @@ def check_values(matrices: Sequence[Matrix], scheme: Scheme) -> str | None:
 def write(matrices: Sequence[Matrix], out: PackedWeight) -> None:
     scheme, count, target = out.scheme, len(matrices), sections(out)
     target.bias.zero_()
+    target.input_scale.fill_(weights.input_scale(matrix.weight for matrix in matrices))
     for parity, matrix in enumerate(matrices):
         if matrix.bias is not None:
             target.bias[:, parity::count] = matrix.bias

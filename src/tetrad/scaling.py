@@ -3,6 +3,7 @@
 The kernel reads a code as a tiny float, so scales are stored as large as their type allows: each row's are shifted
 until the largest is in the top binade. The shift is the row's *factor*, which the kernel applies to its FP32 sums.
 NVFP4's scales span too little to need one. A whole-row scale is itself the factor.
+The block order keeps scales as they are, for instructions that read them.
 """
 
 from collections.abc import Iterator
@@ -35,7 +36,7 @@ def faults(
         yield zeros > 15, "zeros of expert {} exceed 15", None
     if scheme.format == INT4:
         yield values.abs() >= _LARGEST_SCALE, "scales of expert {} reach 2^122, which is too large to decode", None
-    if scheme.format == NVFP4 or scheme.group == WHOLE_ROW:
+    if scheme.format == NVFP4 or scheme.group == WHOLE_ROW or scheme.blocks:
         return
     relative = values * formats.power_of_two(-_exponents(values))
     for dtype, bits in _EXACT_BITS[scheme.format].items():
@@ -59,7 +60,9 @@ def to_stored(scheme: Scheme, codes: Tensor, scales: Tensor) -> tuple[Tensor, Te
         flips, kept = (values < 0).to(torch.uint8) * 0x88, (values != 0).to(torch.uint8) * 0xFF
         codes = ((codes.unflatten(-1, (-1, 8)) ^ flips[..., None]) & kept[..., None]).flatten(-2)
         stored = ((values.abs() * _NVFP4_MULTIPLE).half().view(torch.int16) >> 7).to(torch.uint8)
-        return codes, stored, stored[..., :0]
+        return codes, scales.view(torch.uint8) & 0x7F if scheme.blocks else stored, stored[..., :0]
+    if scheme.blocks:
+        return codes, scales, scales[..., :0]
     exponents = _exponents(values)
     if scheme.format == MXFP4:
         stored = (scales + (127 - exponents)).to(torch.uint8)
@@ -72,6 +75,8 @@ def from_stored(scheme: Scheme, stored: Tensor, factors: Tensor) -> Tensor:
     """The scales that go with to_stored's codes."""
     if scheme.group == WHOLE_ROW:
         return factors.view(scheme.scale_dtype)
+    if scheme.blocks:
+        return stored.view(scheme.scale_dtype)
     if scheme.format == NVFP4:
         return ((stored.short() << 7).view(torch.float16) / _NVFP4_MULTIPLE).to(torch.float8_e4m3fn)
     exponents = factors.int() - 127

@@ -2,8 +2,33 @@
 
 import platform
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+
+
+class Chip(NamedTuple):
+    products: str
+    shared_kib: int  # that one block may use
+    fp4_formats: tuple[str, ...] = ()  # that its matrix units multiply, on both sides and with their scales
+    fp4_instruction: str = ""
+    dies: int = 1  # each with an L2 of its own. Blocks go to them in turn.
+
+
+_BLACKWELL = "nvfp4", "mxfp4"
+CHIPS = {
+    "sm_80": Chip("A100", 163),
+    "sm_86": Chip("A10, A40, RTX 30", 99),
+    "sm_89": Chip("L4, L40S, RTX 40", 99),
+    "sm_90": Chip("H200; H100, H800, H20", 227),
+    "sm_100": Chip("B200", 227, _BLACKWELL, "tcgen05.mma"),
+    "sm_103": Chip("B300", 227, _BLACKWELL, "tcgen05.mma"),
+    "sm_120": Chip("RTX 50, RTX PRO 6000", 99, _BLACKWELL, "mma.sync"),
+    "sm_121": Chip("DGX Spark", 99, _BLACKWELL, "mma.sync"),
+    "gfx942": Chip("MI300X, MI325X", 64, dies=8),
+    "gfx950": Chip("MI350X, MI355X", 160, ("mxfp4",), "v_mfma_scale", dies=8),
+}
+_UNKNOWN = Chip("unknown", 64)
 
 
 @dataclass(frozen=True)
@@ -19,6 +44,10 @@ class Target:
         facts = torch.cuda.get_device_properties(device)
         arch = facts.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{facts.major}{facts.minor}"
         return Target(facts.name, arch, facts.multi_processor_count)
+
+
+def chip(arch: str) -> Chip:
+    return CHIPS.get(arch, _UNKNOWN)
 
 
 def default_device() -> torch.device:

@@ -1,6 +1,6 @@
 """Quantized weights as checkpoints store them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -27,6 +27,8 @@ class QuantizedWeight:
             "nvfp4": fp4 * scale * global_scale. Scales are float8_e4m3fn, per 16 columns.
         zeros: for "int4", uint8 shaped like `scales`; 8 if absent.
         global_scale: for "nvfp4", FP32 [E]; one number for one matrix.
+        input_scale: for "nvfp4", shaped like `global_scale`: the calibrated global scale of each expert's input, if
+            there is one. Only `input_format` uses it. An entry that is not positive and finite means none.
     """
 
     codes: Tensor = field(repr=False)
@@ -34,6 +36,7 @@ class QuantizedWeight:
     format: str
     zeros: Tensor | None = None
     global_scale: Tensor | None = None
+    input_scale: Tensor | None = None
 
     def __post_init__(self) -> None:
         formats.check_format(self.format)
@@ -54,10 +57,12 @@ class QuantizedWeight:
         if (self.global_scale is None) == (self.format == formats.NVFP4):
             need = "be given" if self.global_scale is None else "be None"
             raise ValueError(f"global_scale must {need} for format {self.format!r}")
-        if self.global_scale is not None:
-            scalar = self.codes.ndim == 2 and getattr(self.global_scale, "ndim", None) == 0
-            shape = () if scalar else (len(stacked(self.codes)),)
-            checks.tensor("global_scale", self.global_scale, (torch.float32,), shape, self.device)
+        if self.input_scale is not None and self.format != formats.NVFP4:
+            raise ValueError(f"input_scale must be None for format {self.format!r}")
+        for name, value in ("global_scale", self.global_scale), ("input_scale", self.input_scale):
+            if value is not None:
+                scalar = self.codes.ndim == 2 and getattr(value, "ndim", None) == 0
+                checks.tensor(name, value, (torch.float32,), () if scalar else (len(stacked(self.codes)),), self.device)
 
     def __repr__(self) -> str:
         return f"QuantizedWeight({self.format}, shape={list(self.shape)}, device={self.device})"
@@ -77,8 +82,8 @@ class QuantizedWeight:
 
     def to(self, device: torch.device | str | int) -> "QuantizedWeight":
         device = torch.device(device)
-        zeros, global_scale = (None if given is None else given.to(device) for given in (self.zeros, self.global_scale))
-        return QuantizedWeight(self.codes.to(device), self.scales.to(device), self.format, zeros, global_scale)
+        rest = (None if each is None else each.to(device) for each in (self.zeros, self.global_scale, self.input_scale))
+        return QuantizedWeight(self.codes.to(device), self.scales.to(device), self.format, *rest)
 
     def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         """The values, computed in FP32 or float64 and rounded to `dtype`. Only a global scale is inexact in FP32."""
@@ -130,6 +135,11 @@ def _check_matrix(name: str, value: Tensor) -> None:
         raise ValueError(
             f"{name} must be a matrix or a stack of matrices, and not empty; got shape {list(value.shape)}"
         )
+
+
+def input_scale(matrices: Iterable[QuantizedWeight]) -> float:
+    """The one for an input that meets all of these, or 0. It is the largest, under which none of theirs is clipped."""
+    return max([0.0, *(float(w.input_scale.nan_to_num(0, 0, 0).max()) for w in matrices if w.input_scale is not None)])
 
 
 def stacked(matrices: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from tetrad.backends.cuda.launchers import Wgmma
+from tetrad.backends.cuda.launchers import Cuda
 
 HERE = Path(__file__).parent
 FLAGS = ["-std=c++20", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-w"]
@@ -24,11 +24,12 @@ def _expanded(files, name):
 
 
 class Emulator:
-    def __init__(self, folder):
+    def __init__(self, folder, design):
+        self.design = design
         self.folder, self.libraries, self.allocations, self.seeds = folder, {}, {}, itertools.count()
 
     def backend(self, sms):
-        return Wgmma(self, sms)
+        return Cuda(self, self.design, sms)
 
     def allocate(self, size):
         scratch = torch.full((size,), 0xFF, dtype=torch.uint8)

@@ -52,6 +52,9 @@ DEV void copy_bulk(u32 to, const void* from, u32 bytes, u64& word, u64) {
 DEV void copy_16(u32 to, const void* from, bool zeros) {
   *(uint4*)(emulator::shared + to) = zeros ? uint4{} : *(const uint4*)from;
 }
+DEV void copy_16_if(bool wanted, u32 to, const void* from, u64) {
+  if (wanted) copy_16(to, from, false);
+}
 template <class T> DEV void store_if(bool wanted, void* at, T value) {
   if (wanted) *(T*)at = value;
 }

@@ -22,6 +22,7 @@ class Gemm(NamedTuple):
     n: int
     k: int
     scheme: Scheme
+    input_format: str | None = None
 
 
 class Layer(NamedTuple):
@@ -36,6 +37,10 @@ class Layer(NamedTuple):
     activation: Activation
     scheme: Scheme
     gathered: int = 0  # if not 0, each route has its own row of x, of this many columns
+
+    @property
+    def input_format(self) -> str | None:
+        return self.scheme.format if self.scheme.blocks else None
 
     def gemms(self) -> tuple[tuple[int, int, bool], tuple[int, int, bool]]:
         """(n, k, has_bias) of gate_up and of down."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from tetrad import formats, packing
+from tetrad import formats, inputs, packing
 from tetrad.backends import Gemm, Layer
 from tetrad.packing import PackedWeight
 from tetrad.repeats import Repeat
@@ -43,7 +43,7 @@ class Reference:
 def _run_gemm(gemm: Gemm, x: Tensor, data: Tensor, *routing_and_out: Tensor) -> None:
     *routing, out = routing_and_out
     x, p = x.reshape(-1, gemm.k), PackedWeight(data, gemm.n, gemm.k, scheme=gemm.scheme)
-    out = out.view(-1, gemm.n)
+    x, out = _as_input(x, p, gemm.input_format), out.view(-1, gemm.n)
     if gemm.form == DENSE:
         out.copy_(sum(routing, _project(x, p, 0, gemm.invariant)))
         return
@@ -70,11 +70,13 @@ def _run_layer(
     x, out = x.flatten(0, -2), out.flatten(0, -2)
     first = PackedWeight(gate_up, *layer.gemms()[0], scheme=layer.scheme)
     second = PackedWeight(down, *layer.gemms()[1], scheme=layer.scheme)
+    rows = _as_input(x, first, layer.input_format)
 
     def run(experts: Tensor, top_k: int, y: Tensor) -> None:
         for expert, routes in _groups(experts, layer.experts):
-            hidden = layer.activation.apply(_project(x[routes // top_k], first, expert, layer.invariant))
-            y[routes] = _project(hidden.to(y.dtype), second, expert, layer.invariant).to(y.dtype)
+            hidden = layer.activation.apply(_project(rows[routes // top_k], first, expert, layer.invariant))
+            hidden = _as_input(hidden.to(y.dtype), second, layer.input_format)
+            y[routes] = _project(hidden, second, expert, layer.invariant).to(y.dtype)
 
     if router_weights is None:
         return run(_masked_experts(ids_or_counts, len(x)), 1, out)
@@ -87,6 +89,12 @@ def _run_layer(
     for slot in range(top_k):
         total += y[:, slot] * scales[:, slot, None]
     out.copy_(total)
+
+
+def _as_input(x: Tensor, p: PackedWeight, input_format: str | None) -> Tensor:
+    if input_format is None:
+        return x
+    return inputs.rounded(x, input_format, packing.sections(p).input_scale[0])
 
 
 def _project(x: Tensor, p: PackedWeight, expert: int, invariant: bool) -> Tensor:

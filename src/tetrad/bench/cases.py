@@ -15,6 +15,7 @@ class Shape:
     top_k: int
     scheme: str = "int4_g32"
     gpt_oss: bool = False  # its activation, and biases
+    input_format: str | None = None
 
 
 EP8 = Shape("Kimi EP8", 48, 7168, 2048, 8)
@@ -34,6 +35,11 @@ def in_scheme(shape: Shape, scheme: str) -> Shape:
     return replace(shape, name=f"{shape.name} {_SCHEME_NAMES[scheme]}", scheme=scheme)
 
 
+def in_fp4(shape: Shape, format: str) -> Shape:
+    """Both weights and activations."""
+    return replace(in_scheme(shape, format), name=f"{shape.name} {_SCHEME_NAMES[format]} W4A4", input_format=format)
+
+
 @dataclass(frozen=True)
 class Case:
     shape: Shape
@@ -42,6 +48,7 @@ class Case:
     skewed: bool = False
     ranks: int = 1  # the router chooses among this many times the local experts
     block_m: int = 32  # of Tetrad's routing tensors, in the indexed form
+    others: tuple[str, ...] = ()  # values of TETRAD_BACKEND to time as well, where they can run
 
     @property
     def grouped(self) -> bool:
@@ -123,4 +130,16 @@ DENSE = [
     for tokens in (13, 26, 65)
 ]
 
+_OTHERS = "mma", "mma:sm_80", "mma:sm_86", "mma:sm_120", "triton"
+BACKENDS = [
+    *(Case(EP8, "layer", tokens, others=_OTHERS) for tokens in (1, 20, 30, 40, 50, 256, 2048)),
+    *(
+        Case(in_scheme(EP8, format), "layer", tokens, others=("mma", "triton"))
+        for format in ("mxfp4", "nvfp4")
+        for tokens in (40, 256, 2048)
+    ),
+]
+W4A4 = [Case(in_fp4(EP8, format), "layer", tokens) for format in ("mxfp4", "nvfp4") for tokens in (40, 2048)]
+
 SUITES = {"gemm": GEMM, "layer": LAYER, "other": OTHER, "formats": KIMI_FORMATS + MODELS, "dense": DENSE}
+SUITES |= {"backends": BACKENDS + W4A4}

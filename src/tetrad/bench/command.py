@@ -13,14 +13,15 @@ import torch
 from tqdm import tqdm
 
 import tetrad
-from tetrad import checkpoints, dispatch, formats
+from tetrad import checkpoints, dispatch, formats, inputs
 from tetrad.bench import cases, costs, timing
 from tetrad.bench.runner import Row, Runner
 from tetrad.bench.workloads import Model, random_model
 from tetrad.checkpoints import files
 from tetrad.checkpoints import model as model_facts
-from tetrad.target import Target, default_device
+from tetrad.target import Target, chip, default_device
 
+_SUITES = [*cases.SUITES, "costs", "quantizing"]
 _Job = tuple[Callable[[], Model], list[cases.Case]]
 
 
@@ -30,10 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ep", type=int, default=1, metavar="N", help="take the first of N expert-parallel ranks")
     parser.add_argument("--tp", type=int, default=1, metavar="N", help="take the first of N tensor-parallel ranks")
     parser.add_argument("--quantize", choices=formats.GROUP_SIZES, help="for a checkpoint that is not quantized")
+    parser.add_argument("--input-format", choices=inputs.FORMATS, help="quantize the activations too")
+    parser.add_argument("--backend", metavar="NAME", help="as TETRAD_BACKEND: wgmma, mma, triton or pytorch")
     parser.add_argument(
         "--suite",
         action="append",
-        choices=[*cases.SUITES, "costs", "all"],
+        choices=[*_SUITES, "all"],
         help="the cases of the docs' tables, for a GPU; may be repeated",
     )
     parser.add_argument("--only", metavar="TEXT", default="", help="only the cases whose name holds TEXT")
@@ -43,16 +46,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    with dispatch.forcing(args.backend):
+        _run(args)
+
+
+def _run(args: argparse.Namespace) -> None:
     device = default_device()
     target, method = Target.of(device), timing.BURST if args.burst or device.type == "cpu" else timing.SUSTAINED
-    suites = [*cases.SUITES, "costs"] if "all" in (args.suite or []) else list(dict.fromkeys(args.suite or []))
+    suites = _SUITES if "all" in (args.suite or []) else list(dict.fromkeys(args.suite or []))
     _check(args, suites, device)
-    jobs = _checkpoint_jobs(args, device) if args.checkpoint else _seeded_jobs(suites, device)
+    jobs = _checkpoint_jobs(args, device) if args.checkpoint else _seeded_jobs(suites, args.input_format, device)
     jobs = [(make, kept) for make, listed in jobs if (kept := [case for case in listed if args.only in case.label])]
-    if not jobs and "costs" not in suites:
+    if not jobs and set(suites) <= set(cases.SUITES):
         raise ValueError(f"--only {args.only!r} matches no case")
 
-    backend = dispatch.choose(target).name
+    backend = dispatch.choose(target, args.input_format).name
     print(f"{target.name}, {backend} backend, {method.name} timing", flush=True)
     runner = Runner(device, method, args.against)
     print(f"Dense matrix multiplication: {runner.floors.dense_tflops:.4g} TFLOP/s\n")
@@ -79,14 +87,21 @@ def run(args: argparse.Namespace) -> None:
         if "costs" in suites:
             report["costs"] = costs.measure(device)
             print(*(f"{name}: {value:.4g}" for name, value in report["costs"].items()), sep="\n")
+        if "quantizing" in suites:
+            from tetrad.bench import quantizing
+
+            report["quantizing"] = quantizing.measure(device, method, runner.floors)
+            for format, each in report["quantizing"].items():
+                once = f"{each['us']:.1f} us, {each['bytes'] / each['us'] / 1e3:.0f} GB/s"
+                print(f"quantizing to {format}: {once}; once per route, {each['per_route_us']:.1f} us")
     finally:
-        if args.json and (report["rows"] or "costs" in report):
+        if args.json and (report["rows"] or "costs" in report or "quantizing" in report):
             args.json.write_text(json.dumps(report, indent=1) + "\n")
 
 
 def _check(args: argparse.Namespace, suites: list[str], device: torch.device) -> None:
-    if args.checkpoint and suites:
-        raise ValueError("--suite has its own shapes, so it cannot be combined with a checkpoint")
+    if suites and (args.checkpoint or args.input_format):
+        raise ValueError("--suite has its own cases, so it cannot be combined with a checkpoint or --input-format")
     if not args.checkpoint and (args.layer is not None or args.ep != 1 or args.tp != 1 or args.quantize):
         raise ValueError("--layer, --ep, --tp and --quantize need a checkpoint")
     if device.type != "cuda" and (suites or args.against):
@@ -97,11 +112,14 @@ def _check(args: argparse.Namespace, suites: list[str], device: torch.device) ->
         raise ValueError(f"--json {args.json} must name a file in a folder that exists")
 
 
-def _seeded_jobs(suites: list[str], device: torch.device) -> list[_Job]:
-    on_gpu = device.type == "cuda"
-    chosen = dict.fromkeys(case for suite in suites for case in cases.SUITES.get(suite, []))
+def _seeded_jobs(suites: list[str], input_format: str | None, device: torch.device) -> list[_Job]:
+    """By default INT4, and then each format in which the chip multiplies FP4 by FP4."""
+    on_gpu, native = device.type == "cuda", chip(Target.of(device).arch).fp4_formats
+    base = cases.EP8 if on_gpu else cases.SMALL
+    in_fp4 = [cases.in_fp4(base, format) for format in ([input_format] if input_format else native)]
+    quick = [case for shape in ([] if input_format else [base]) + in_fp4 for case in cases.quick(shape, on_gpu)]
     by_shape: dict[cases.Shape, list[cases.Case]] = {}
-    for case in chosen if suites else cases.quick(cases.EP8 if on_gpu else cases.SMALL, on_gpu):
+    for case in dict.fromkeys(case for suite in suites for case in cases.SUITES.get(suite, [])) if suites else quick:
         by_shape.setdefault(case.shape, []).append(case)
     return [(functools.partial(random_model, shape, device), listed) for shape, listed in by_shape.items()]
 
@@ -114,7 +132,10 @@ def _checkpoint_jobs(args: argparse.Namespace, device: torch.device) -> list[_Jo
     gate, up, down = (w and w.to(device) for w in map(options.pop, ("gate", "up", "down")))
     experts, hidden, intermediate = down.shape
     top_k = min(files.setting(checkpoint.config, "num_experts_per_tok") or 8, experts)
-    shape = cases.Shape(f"{Path(args.checkpoint).name} #{layer}", experts, hidden, intermediate, top_k)
+    shape = cases.Shape(
+        f"{Path(args.checkpoint).name} #{layer}", experts, hidden, intermediate, top_k, input_format=args.input_format
+    )
+    inputs.check_format(args.input_format, up.format, "the checkpoint")
     model = Model(shape, gate, up, down, options)
     return [(lambda: model, cases.quick(shape, device.type == "cuda"))]
 
@@ -126,4 +147,5 @@ def _line(row: Row, width: int) -> str:
     us = sum(row.us["tetrad"])
     rates = f"{row.bytes / us / 1e3:>9.4g}{row.flops / us / 1e6:>10.3g}{row.floor_us / us:>10.0%}"
     rival = f"{times('humming')}{sum(row.us['humming']) / us:>9.2f}x" if "humming" in row.us else ""
-    return f"{row.case:<{width}}{row.error['tetrad']:>9.1e}{times('tetrad')}{rates}{rival}"
+    others = "".join(f"  {name} {sum(each):.1f}" for name, each in row.us.items() if name not in ("tetrad", "humming"))
+    return f"{row.case:<{width}}{row.error['tetrad']:>9.1e}{times('tetrad')}{rates}{rival}{others}"

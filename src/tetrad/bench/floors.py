@@ -8,24 +8,25 @@ from importlib import resources
 import torch
 from torch import Tensor
 
-from tetrad import dispatch
 from tetrad.backends.cuda import programs
 from tetrad.backends.cuda.compiler import Program
+from tetrad.backends.cuda.designs import WGMMA
 from tetrad.bench import timing
 from tetrad.target import Target
 
 
 def read_program() -> Program:
-    return Program("read", resources.files(__package__).joinpath("read.cuh").read_text("utf-8"), programs.headers())
+    source = resources.files(__package__).joinpath("read.cuh").read_text("utf-8")
+    return Program("read", WGMMA.prelude + source, programs.headers())
 
 
 def _reader(device: torch.device) -> Callable[[Tensor], object]:
     target = Target.of(device)
-    if dispatch.choose(target).name != "wgmma":
+    if target.arch != "sm_90":
         return lambda data: data.sum()
     from tetrad.backends.cuda.driver import Device
 
-    launch = Device(device.index).load(read_program(), "read_bytes", 129 * 1024)
+    launch = Device(device.index, WGMMA.compiler_arch(target.arch), True).load(read_program(), "read_bytes", 129 * 1024)
     return lambda data: launch(target.sms, 1, struct.pack("PQ", data.data_ptr(), data.nbytes))
 
 

@@ -1,5 +1,6 @@
 """Checks and times cases."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
@@ -11,11 +12,14 @@ from tetrad.bench import timing
 from tetrad.bench.cases import Case
 from tetrad.bench.floors import Floors
 from tetrad.bench.ours import Tetrad
-from tetrad.bench.workloads import STAGES, Model, Workload, worst_row_error
+from tetrad.bench.workloads import STAGES, Model, Workload, row_errors
 from tetrad.target import Target
 
 GEMM_TOLERANCE = 6e-3
 LAYER_TOLERANCE = 1.2e-2
+# In a W4A4 layer, a last bit of the intermediate can move a value to the next FP4 code, or a whole row's scale. So 95%
+# of its rows must be within the tolerance, and the others within this.
+REQUANTIZED_TOLERANCE = 0.15
 
 
 class WrongResultError(RuntimeError):
@@ -49,34 +53,42 @@ class Runner:
 
     def run(self, model: Model, cases: list[Case]) -> Iterator[Row]:
         contenders: list[Contender] = [Tetrad(model)]
-        if self._against:
+        if self._against and model.shape.input_format is None:
             from tetrad.bench.humming import Humming
 
             contenders.append(Humming(model, cases))
         for case in cases:
-            row = Row(case.label, {each.name: [] for each in contenders}, {each.name: 0 for each in contenders})
+            # By name: the contender, and the value of TETRAD_BACKEND that it runs under.
+            entries: dict[str, tuple[Contender, str | None]] = {each.name: (each, None) for each in contenders}
+            entries |= {name: (contenders[0], name) for name in case.others if self._runs(name)}
+            row = Row(case.label, {name: [] for name in entries}, dict.fromkeys(entries, 0.0))
             for stage in (case.form,) if case.form in ("layer", "dense") else STAGES:
-                self._measure(Workload(model, case, stage), contenders, row)
+                self._measure(Workload(model, case, stage), entries, row)
             yield row
 
-    def _measure(self, work: Workload, contenders: list[Contender], row: Row) -> None:
+    def _runs(self, backend: str) -> bool:
+        with dispatch.forcing(backend), contextlib.suppress(ValueError):
+            return dispatch.choose(Target.of(self._device)).name != "pytorch"
+        return False
+
+    def _measure(self, work: Workload, entries: dict[str, tuple[Contender, str | None]], row: Row) -> None:
         expected, whole = work.expected(), work.stage == "layer"
-        tolerance = LAYER_TOLERANCE if whole else GEMM_TOLERANCE
-        for contender in contenders:
-            call = prepared = contender.prepare(work)  # `prepared` owns the buffers that a graph only points to
-            if work.stage not in STAGES and self._graphs:
-                prepared()
-                call = timing.as_graph(prepared)
-            work.out.fill_(torch.nan)
-            call()
-            error = worst_row_error(work.out, expected)
-            # A rival is only checked for being driven correctly: its own rounding is its own affair.
-            if not error <= (tolerance if contender.name == Tetrad.name else 0.05):
-                raise WrongResultError(
-                    f"{contender.name} is wrong on {row.case} ({work.stage}): a row is off by {error:.2g}"
-                )
-            row.error[contender.name] = max(row.error[contender.name], error)
-            row.us[contender.name].append(timing.microseconds(call, self._device, self._method) / work.copies)
+        for name, (contender, backend) in entries.items():
+            with dispatch.forcing(backend):
+                call = prepared = contender.prepare(work)  # `prepared` owns the buffers that a graph only points to
+                if work.stage not in STAGES and self._graphs:
+                    prepared()
+                    call = timing.as_graph(prepared)
+                work.out.fill_(torch.nan)
+                call()
+                errors = row_errors(work.out, expected)
+                # A rival is only checked for being driven correctly: its own rounding is its own affair.
+                usual = 0.05 if contender.name != Tetrad.name else LAYER_TOLERANCE if whole else GEMM_TOLERANCE
+                most = REQUANTIZED_TOLERANCE if whole and work.case.shape.input_format else usual
+                if not ((worst := float(errors.max())) <= most and errors.quantile(0.95) <= usual):
+                    raise WrongResultError(f"{name} is wrong on {row.case} ({work.stage}): a row is off by {worst:.2g}")
+                row.error[name] = max(row.error[name], worst)
+                row.us[name].append(timing.microseconds(call, self._device, self._method) / work.copies)
         read_us = self.floors.read_us(work.weight_bytes() * work.copies) / work.copies
         row.bytes += work.least_bytes()
         row.flops += work.flops()

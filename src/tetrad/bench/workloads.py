@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tetrad import activations, formats, weights
+from tetrad import activations, formats, inputs, weights
 from tetrad.bench.cases import MASKED_CAPACITY, Case, Shape
 from tetrad.experts import Experts
 from tetrad.weights import QuantizedWeight
@@ -32,7 +32,7 @@ class Model:
         return activations.resolve(self.options.get("activation", "silu"), self.gate is not None, *constants)
 
     def experts(self) -> Experts:
-        return Experts(self.gate, self.up, self.down, **self.options)
+        return Experts(self.gate, self.up, self.down, input_format=self.shape.input_format, **self.options)
 
     @functools.cached_property
     def stages(self) -> dict[str, QuantizedWeight]:
@@ -123,13 +123,21 @@ class Workload:
         result = torch.full_like(self.out, 0 if self.stage == "layer" else torch.nan, dtype=torch.float64)
         for expert in self.route_experts[self.route_experts >= 0].unique().tolist():
             routes = (self.route_experts == expert).nonzero()[:, 0]
-            x = self.x[routes // self.top_k].double()
+            x = self.x[routes // self.top_k]
             if self.stage == "layer":
                 y = self._layer(x, expert) * self.router_weights.flatten()[routes, None]
                 result.index_add_(0, routes // self.top_k, y)
             else:
-                result[routes] = x @ _values(self.weights[0], expert).T
+                result[routes] = self._as_input(x, self.weights[:1]) @ _values(self.weights[0], expert).T
         return result
+
+    def _as_input(self, rows: Tensor, meets: list[QuantizedWeight]) -> Tensor:
+        """In float64, after any quantization."""
+        if (format := self.case.shape.input_format) is None:
+            return rows.double()
+        return inputs.rounded(
+            rows.bfloat16(), format, rows.new_tensor(weights.input_scale(meets), dtype=torch.float32), torch.float64
+        )
 
     def _layer(self, x: Tensor, expert: int) -> Tensor:
         options = self.model.options
@@ -139,9 +147,10 @@ class Workload:
             return y if bias is None else y + bias[expert].to(y.device)
 
         x = x[:, options["input_columns"][expert]] if "input_columns" in options else x
+        x = self._as_input(x, self.weights[:-1])
         names = ("up",) if self.model.gate is None else ("gate", "up")
         values = torch.stack([project(x, name) for name in names], dim=-1).flatten(1)
-        return project(self.model.activation.apply(values), "down")
+        return project(self._as_input(self.model.activation.apply(values), self.weights[-1:]), "down")
 
 
 def _values(w: QuantizedWeight, expert: int) -> Tensor:
@@ -150,10 +159,9 @@ def _values(w: QuantizedWeight, expert: int) -> Tensor:
     return values if w.global_scale is None else values * w.global_scale[expert]
 
 
-def worst_row_error(actual: Tensor, expected: Tensor) -> float:
-    """The largest relative L2 error of a row that should have been written. NaN if such a row holds one."""
-    worst = []
+def row_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    """The relative L2 error of each row that should have been written. NaN if it holds one."""
+    errors = []
     for got, want in zip(actual.split(8192), expected.split(8192), strict=True):
-        errors = (got - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-300)
-        worst.append(torch.where(want[:, 0].isnan(), 0, errors).max())
-    return float(torch.stack(worst).max())
+        errors.append(((got - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-300))[~want[:, 0].isnan()])
+    return torch.cat(errors)

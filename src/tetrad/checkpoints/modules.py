@@ -1,5 +1,6 @@
 """One expert's projection in a checkpoint, and the checks that all file formats share."""
 
+import contextlib
 import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -104,6 +105,15 @@ class Module:
         return value
 
 
+def _input_scale(module: Module) -> Tensor | None:
+    """Only FP4 activations use it, so a checkpoint whose own is unusable still loads."""
+    for suffix, power in ("input_scale", 1), ("input_global_scale", -1):
+        if module.has(suffix):
+            with contextlib.suppress(ValueError):
+                return module.number(suffix) ** power
+    return None
+
+
 def fp4(module: Module, codes: Tensor, suffix: str, scales: Tensor, global_scale: Tensor | None = None) -> Stored:
     """`scales` is E8M0, or with a global scale E4M3, under any one-byte dtype."""
     format = formats.MXFP4 if global_scale is None else formats.NVFP4
@@ -113,7 +123,8 @@ def fp4(module: Module, codes: Tensor, suffix: str, scales: Tensor, global_scale
         module.refuse(suffix, f"{problem}. {RUNS}")
     scales = scales.view(formats.SCALE_DTYPES[format][0])
     module.check_finite(suffix, formats.scale_values(format, scales))
-    return Stored(QuantizedWeight(codes.view(torch.uint8), scales, format, global_scale=global_scale), suffix)
+    input_scale = None if global_scale is None else _input_scale(module)
+    return Stored(QuantizedWeight(codes.view(torch.uint8), scales, format, None, global_scale, input_scale), suffix)
 
 
 def int4(

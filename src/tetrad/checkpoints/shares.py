@@ -104,11 +104,13 @@ def joined(matrices: list[QuantizedWeight], join: Callable[[list[Tensor]], Tenso
     matrices, zeros = [regrouped(w, group) for w in matrices], None
     if any(w.zeros is not None for w in matrices):
         zeros = join([_zeros(w) for w in matrices])
-    global_scales = [w.global_scale for w in matrices if w.global_scale is not None]
     codes, scales = join([w.codes for w in matrices]), join([w.scales for w in matrices])
-    return QuantizedWeight(
-        codes, scales, matrices[0].format, zeros, torch.cat(global_scales) if global_scales else None
-    )
+    global_scales = [w.global_scale for w in matrices if w.global_scale is not None]
+    if not global_scales:
+        return QuantizedWeight(codes, scales, matrices[0].format, zeros)
+    pairs = zip(matrices, global_scales, strict=True)
+    given = torch.cat([torch.zeros_like(own) if w.input_scale is None else w.input_scale for w, own in pairs])
+    return QuantizedWeight(codes, scales, formats.NVFP4, None, torch.cat(global_scales), given if given.any() else None)
 
 
 def _zeros(w: QuantizedWeight) -> Tensor:

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from tetrad.backends.cuda import cache
+from tetrad import cache
 
 
 class CompileError(RuntimeError):

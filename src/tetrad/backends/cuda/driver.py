@@ -11,7 +11,6 @@ import torch
 from cuda.bindings import driver
 
 from tetrad.backends.cuda import compiler
-from tetrad.backends.cuda.programs import ARCH
 
 # (blocks, threads per block, the kernel's one argument)
 Launch = Callable[[int, int, bytes], None]
@@ -25,8 +24,10 @@ def _checked(call: Any, *arguments: Any) -> Any:
 
 
 class Device:
-    def __init__(self, index: int) -> None:
-        self.index = index
+    """`arch` is NVRTC's name for it. With `overlap`, a kernel may start before its predecessor ends."""
+
+    def __init__(self, index: int, arch: str, overlap: bool) -> None:
+        self.index, self._arch, self._overlap = index, arch, overlap
         _checked(driver.cuInit, 0)
         self._context = _checked(driver.cuDevicePrimaryCtxRetain, _checked(driver.cuDeviceGet, index))
         self._modules: dict[str, Any] = {}
@@ -55,11 +56,11 @@ class Device:
         """Compile side by side, and load, those that are not loaded yet."""
         with self._lock, ThreadPoolExecutor() as pool:
             missing = [program for program in programs if program.name not in self._modules]
-            for program, binary in zip(missing, pool.map(compiler.build, missing, repeat(ARCH)), strict=True):
+            for program, binary in zip(missing, pool.map(compiler.build, missing, repeat(self._arch)), strict=True):
                 self._modules[program.name] = self._in_context(driver.cuModuleLoadData, binary.cubin)
 
     def load(self, program: compiler.Program, name: str, shared_bytes: int = 0, cluster: int = 1) -> Launch:
-        """A kernel that may start before its predecessor ends. It must call wait_for_previous_kernel itself."""
+        """The kernel must call wait_for_previous_kernel itself."""
         self.prepare(program)
         function = self._in_context(driver.cuModuleGetFunction, self._modules[program.name], name.encode())
         if shared_bytes:
@@ -74,7 +75,8 @@ class Device:
         together = driver.CUlaunchAttribute()
         together.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         together.value.clusterDim.x, together.value.clusterDim.y, together.value.clusterDim.z = cluster, 1, 1
-        config.sharedMemBytes, config.attrs, config.numAttrs = shared_bytes, [overlap, together], 1 + (cluster > 1)
+        config.sharedMemBytes, config.attrs = shared_bytes, [overlap, together]
+        config.numAttrs = self._overlap + (cluster > 1)
         # Host time counts here: the config is built once, and changed only when it has to be.
         lock, configured = threading.Lock(), (0, 0, 0)
         index, context, current_stream = self.index, int(self._context), torch._C._cuda_getCurrentRawStream

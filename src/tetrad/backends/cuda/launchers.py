@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from tetrad import layouts
-from tetrad.backends import Gemm, Layer
+from tetrad.backends import Gemm, Layer, widths
 from tetrad.backends.cuda import arguments, programs, tiling
 from tetrad.backends.cuda.compiler import Program
+from tetrad.backends.cuda.designs import Design
 from tetrad.formats import Scheme
 from tetrad.repeats import Repeat
 from tetrad.routing import DENSE, INDEXED, MASKED, TopK
@@ -25,17 +26,17 @@ _SUM_THREADS = 256
 _NO_SECOND_GEMM = (0,) * 10
 
 
-class Wgmma:
-    def __init__(self, device: "Device", sms: int) -> None:
-        self._device, self._sms = device, sms
-        self._small_kernel = functools.cache(lambda name: device.load(programs.routing(), name))
+class Cuda:
+    def __init__(self, device: "Device", design: Design, sms: int) -> None:
+        self._device, self._design, self._sms = device, design, sms
+        self._small_kernel = functools.cache(lambda name: device.load(programs.routing(design), name))
         self._block_kernel = functools.cache(self._load_block)
-        self._sum_kernel = functools.cache(lambda *kind: device.load(programs.dense(*kind), "sum_partials"))
+        self._sum_kernel = functools.cache(lambda *kind: device.load(programs.dense(design, *kind), "sum_partials"))
 
     def _load_block(self, make: Callable[..., Program], *kind: Any, cluster: int = 1) -> "Launch":
-        program = make(*kind)
-        self._device.prepare(program, programs.routing())
-        return self._device.load(program, program.name, programs.GEMM_SHARED_BYTES, cluster)
+        program = make(self._design, *kind)
+        self._device.prepare(program, programs.routing(self._design))
+        return self._device.load(program, program.name, self._design.shared_kib * 1024, cluster)
 
     def align(
         self, top_k: TopK, experts: int, block_m: int, sorted_ids: Tensor, expert_ids: Tensor, padded: Tensor
@@ -48,14 +49,14 @@ class Wgmma:
 
     def gemm(self, gemm: Gemm, x: Tensor, routing: Sequence[Tensor], out: Tensor) -> Repeat:
         if gemm.k % 8:
-            return _padding(self.gemm(gemm._replace(k=_whole_vectors(gemm.k)), _padded(x), routing, out), False)
+            return widths.padded_gemm(self, gemm, x, routing, out)
         if gemm.form == DENSE:
             return self._dense(gemm, x, routing, out)
         kernel, routes = self._block_kernel(programs.gemm, gemm.scheme, x.dtype), out.shape[0]
         plan_blocks = self._small_kernel("plan_blocks")
         slots = min(routing[0].numel(), routing[1].numel() * gemm.block_m) if gemm.form == INDEXED else routes
         blocks = -(-slots // gemm.block_m)
-        plan_bytes = _plan_bytes(gemm.experts if gemm.form == MASKED else blocks, slots)
+        plan_bytes = self._plan_bytes(gemm.experts if gemm.form == MASKED else blocks, slots)
         threads = _threads(max(2 * gemm.experts, blocks // 4))  # each expert may be followed by a run of padding
         sizes = blocks, gemm.block_m, slots, routes, gemm.experts
         facts = _single_gemm_facts(gemm, x, out)
@@ -77,7 +78,7 @@ class Wgmma:
         return call
 
     def _dense(self, gemm: Gemm, x: Tensor, bias: Sequence[Tensor], out: Tensor) -> Repeat:
-        way = tiling.choose(tokens := x.shape[0], gemm.n, gemm.k, self._sms, gemm.invariant)
+        way = tiling.choose(self._design, tokens := x.shape[0], gemm.n, gemm.k, self._sms, gemm.invariant)
         kernel = self._block_kernel(programs.dense, gemm.scheme, x.dtype, cluster=way.cluster)
         facts = *_single_gemm_facts(gemm, x, out), 0, 0, tokens, 0, 0, 0, 0
         rest = any(each.dtype == torch.float32 for each in bias), *way.fields
@@ -99,10 +100,10 @@ class Wgmma:
         return call
 
     def layer(self, layer: Layer, x: Tensor, routing: TopK | None, out: Tensor) -> Repeat:
-        layer = layer._replace(intermediate=_whole_vectors(layer.intermediate))  # the packed padding computes zeros
+        # The packed padding computes zeros.
+        layer = layer._replace(intermediate=widths.whole_vectors(layer.intermediate))
         if layer.hidden % 8 or layer.gathered % 8:
-            wider = layer._replace(hidden=_whole_vectors(layer.hidden), gathered=_whole_vectors(layer.gathered))
-            return _padding(self.layer(wider, _padded(x), routing, _padded(out)), True)
+            return widths.padded_layer(self, layer, x, routing, out)
         activation, experts, tokens = layer.activation, layer.experts, out.shape[0]
         kernel = self._block_kernel(programs.layer, layer.scheme, x.dtype, activation.name, activation.gated)
         top_k = routing.ids.shape[1] if routing else 1
@@ -111,7 +112,7 @@ class Wgmma:
         y_stride = layer.hidden if routing else out.stride(0)
         second = _gemm_facts(layer.scheme, *down_shape, layer.intermediate, y_stride, 1)
         rest = routes, not layer.invariant, activation.limit, activation.alpha, activation.beta
-        hidden_at, sorted_at, y_at, end = _scratch_ends(layer, routes)
+        hidden_at, sorted_at, y_at, end = self._scratch_ends(layer, routes)
 
         def gemms(x: Tensor, gate_up: Tensor, down: Tensor, plan: int, sorted_ids: int, y: int) -> None:
             hidden = plan + hidden_at
@@ -161,34 +162,21 @@ class Wgmma:
         return weighted
 
     def workspace_bytes(self, layer: Layer, rows: int, top_k: int | None) -> int:
-        return _scratch_ends(layer, rows * (top_k or 1))[3 if top_k else 1]
+        return self._scratch_ends(layer, rows * (top_k or 1))[3 if top_k else 1]
+
+    def _scratch_ends(self, layer: Layer, routes: int) -> list[int]:
+        """Of the plan and the intermediate; in the top-k form, then of the sorted routes and down's results."""
+        hidden, intermediate = widths.whole_vectors(layer.hidden), widths.whole_vectors(layer.intermediate)
+        sizes = self._plan_bytes(layer.experts, routes), routes * intermediate * 2, routes * 4, routes * hidden * 2
+        return list(itertools.accumulate(-(-size // 128) * 128 for size in sizes))
+
+    def _plan_bytes(self, runs: int, slots: int) -> int:
+        return arguments.PLAN.size + (runs + slots // self._design.max_width) * arguments.CHUNK.size
 
     def _plan_masked(self, plan: int, counts: int, experts: int, rows: int) -> None:
         self._small_kernel("plan_counts")(
             1, _threads(experts), arguments.COUNTS.pack(plan, counts, experts, rows // experts)
         )
-
-
-def _whole_vectors(columns: int) -> int:
-    return -(-columns // 8) * 8
-
-
-def _padded(rows: Tensor) -> Tensor:
-    result = rows.new_zeros(*rows.shape[:-1], _whole_vectors(rows.shape[-1]))
-    result[..., : rows.shape[-1]] = rows.detach()
-    return result
-
-
-def _padding(call: Repeat, out_too: bool) -> Repeat:
-    """The kernels move 8 values at a time. Other widths, which only whole-row scales allow, go through a copy."""
-
-    def padded_call(x: Tensor, *others: Any) -> None:
-        *middle, out = others
-        call(_padded(x), *middle, wide := _padded(out) if out_too else out)
-        if out_too:
-            out.detach().copy_(wide[..., : out.shape[-1]])
-
-    return padded_call
 
 
 def _sort_grid(routes: int, experts: int) -> tuple[int, int]:
@@ -199,17 +187,6 @@ def _sort_grid(routes: int, experts: int) -> tuple[int, int]:
 def _threads(items: int) -> int:
     """One thread per item, in whole warps. Warps that have nothing to do would still slow the others down."""
     return min(max(-(-items // 32), 1) * 32, 1024)
-
-
-def _scratch_ends(layer: Layer, routes: int) -> list[int]:
-    """Of the plan and the intermediate; in the top-k form, then of the sorted routes and down's results."""
-    hidden, intermediate = _whole_vectors(layer.hidden), _whole_vectors(layer.intermediate)
-    sizes = _plan_bytes(layer.experts, routes), routes * intermediate * 2, routes * 4, routes * hidden * 2
-    return list(itertools.accumulate(-(-size // 128) * 128 for size in sizes))
-
-
-def _plan_bytes(runs: int, slots: int) -> int:
-    return arguments.PLAN.size + (runs + slots // programs.MAX_WIDTH) * arguments.CHUNK.size
 
 
 def _address(tensor: Tensor | None) -> int:

@@ -10,12 +10,9 @@ from tetrad import layouts
 from tetrad.activations import FORMULAS
 from tetrad.backends.cuda import arguments
 from tetrad.backends.cuda.compiler import Program
+from tetrad.backends.cuda.designs import WGMMA, Design
 from tetrad.formats import GROUP_SIZES, Scheme
 
-ARCH = "sm_90a"
-MAX_WIDTH = 128
-MAX_SPLIT_TOKENS = 192
-GEMM_SHARED_BYTES = 227 * 1024
 ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}  # PTX's names
 
 
@@ -37,59 +34,64 @@ def headers() -> tuple[tuple[str, str], ...]:
     files = resources.files(__package__).joinpath("kernels").iterdir()
     written = sorted((file.name, file.read_text(encoding="utf-8")) for file in files if file.name.endswith(".cuh"))
     declaration = "template <int WIDTH> DEV void wgmma(float* d, const u32 (&a)[4], u64 b, bool add);\n"
-    return (*written, ("wgmma.cuh", declaration + "".join(map(_wgmma, range(8, MAX_WIDTH + 1, 8)))))
+    return (*written, ("wgmma.cuh", declaration + "".join(map(_wgmma, range(8, WGMMA.max_width + 1, 8)))))
 
 
 def _sizes(*structs: arguments.Arguments) -> str:
     return "".join(f"static_assert(sizeof({struct.name}) == {struct.size});\n" for struct in structs)
 
 
-def routing() -> Program:
+def routing(design: Design) -> Program:
     """The small kernels around the GEMM."""
     sizes = _sizes(
         arguments.PLAN, arguments.CHUNK, arguments.COUNTS, arguments.BLOCKS, arguments.SORT, arguments.COMBINE
     )
-    return Program("routing", f'#include "combine.cuh"\n{sizes}', headers())
+    return Program("routing", f'{design.prelude}#include "combine.cuh"\n{sizes}', headers())
 
 
 def _block(
-    kind: str, scheme: Scheme, dtype: torch.dtype, header: str, struct: arguments.Arguments, call: str
+    design: Design, kind: str, scheme: Scheme, dtype: torch.dtype, header: str, struct: arguments.Arguments, call: str
 ) -> Program:
     """A program around block.cuh. Its kernel has the program's name."""
     name = f"{kind}_{scheme.name}_{ELEMENTS[dtype]}"
     flags = {format.upper(): format == scheme.format for format in GROUP_SIZES}
     flags |= {"ZEROS": scheme.zeros, "FP16_SCALES": scheme.fp16_scales, "FP16": dtype == torch.float16}
     source = (
-        f'#define ELEMENT "{ELEMENTS[dtype]}"\n'
+        f'{design.prelude}#define ELEMENT "{ELEMENTS[dtype]}"\n'
         f"constexpr bool {', '.join(f'{flag} = {int(value)}' for flag, value in flags.items())};\n"
         f"constexpr int GROUP = {scheme.group};\n"
         f'#include "{header}"\n{_sizes(struct)}'
-        f"static_assert(sizeof(Shared) <= {GEMM_SHARED_BYTES} && MAX_WIDTH == {MAX_WIDTH});\n"
-        f"static_assert(MAX_SPLIT_TOKENS == {MAX_SPLIT_TOKENS} && PIECE_BYTES == {layouts.piece_bytes(scheme)});\n"
+        f"static_assert(sizeof(Shared) <= SHARED_BYTES && PIECE_BYTES == {layouts.piece_bytes(scheme)});\n"
         f'extern "C" __global__ void __launch_bounds__(GEMM_THREADS, 1) {name}'
         f"(const __grid_constant__ {struct.name} args) {{ {call}(args); }}\n"
     )
     return Program(name, source, headers())
 
 
-def gemm(scheme: Scheme, dtype: torch.dtype) -> Program:
-    return _block("gemm", scheme, dtype, "gemm.cuh", arguments.GEMM, "run_gemms<1, identity, false>")
+def gemm(design: Design, scheme: Scheme, dtype: torch.dtype) -> Program:
+    return _block(design, "gemm", scheme, dtype, "gemm.cuh", arguments.GEMM, "run_gemms<1, identity, false>")
 
 
-def layer(scheme: Scheme, dtype: torch.dtype, activation: str, gated: bool) -> Program:
+def layer(design: Design, scheme: Scheme, dtype: torch.dtype, activation: str, gated: bool) -> Program:
     kind, call = f"layer_{activation}{'_ungated' * (not gated)}", f"run_gemms<2, {activation}, {str(gated).lower()}>"
-    return _block(kind, scheme, dtype, "gemm.cuh", arguments.GEMM, call)
+    return _block(design, kind, scheme, dtype, "gemm.cuh", arguments.GEMM, call)
 
 
-def dense(scheme: Scheme, dtype: torch.dtype) -> Program:
-    return _block("dense", scheme, dtype, "dense.cuh", arguments.DENSE, "run_dense")
+def dense(design: Design, scheme: Scheme, dtype: torch.dtype) -> Program:
+    return _block(design, "dense", scheme, dtype, "dense.cuh", arguments.DENSE, "run_dense")
 
 
-def everything(schemes: Iterable[Scheme], dtype: torch.dtype, only_activation: str | None = None) -> list[Program]:
+def everything(
+    design: Design, schemes: Iterable[Scheme], dtype: torch.dtype, only_activation: str | None = None
+) -> list[Program]:
     """All that weights of these schemes can need, with activations of one type."""
     names = [only_activation] if only_activation else list(FORMULAS)
     layers = [(name, gated) for name in names for gated in (True, False) if gated or FORMULAS[name].up is None]
-    found = [routing()]
+    found = [routing(design)]
     for scheme in schemes:
-        found += [gemm(scheme, dtype), dense(scheme, dtype), *(layer(scheme, dtype, *each) for each in layers)]
+        found += [
+            gemm(design, scheme, dtype),
+            dense(design, scheme, dtype),
+            *(layer(design, scheme, dtype, *each) for each in layers),
+        ]
     return found

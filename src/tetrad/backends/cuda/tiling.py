@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tetrad import layouts
-from tetrad.backends.cuda.programs import MAX_SPLIT_TOKENS, MAX_WIDTH
+from tetrad.backends.cuda.designs import Design
 
 _MAX_CLUSTER = 8
 _MAX_SHARED_WAVES = 3  # beyond this, whole tiles are better: they waste little, and meet each other's weights in L2
@@ -36,21 +36,20 @@ class Tiling(NamedTuple):
         return (self.blocks + self.tiles) * self.slot_bytes if self.share and self.cluster == 1 else 0
 
 
-def choose(m: int, n: int, k: int, sms: int, invariant: bool) -> Tiling:
-    ways = candidates(m, n, k, sms)
+def choose(design: Design, m: int, n: int, k: int, sms: int, invariant: bool) -> Tiling:
+    ways = candidates(design, m, n, k, sms)
     return min((way for way in ways if not invariant or (way.split == 1 and not way.share)), key=_microseconds)
 
 
-def candidates(m: int, n: int, k: int, sms: int) -> Iterator[Tiling]:
+def candidates(design: Design, m: int, n: int, k: int, sms: int) -> Iterator[Tiling]:
     panels, depth = layouts.grid(n, k)
-    for width in dict.fromkeys(_ceil_div(m, 8 * _ceil_div(m, MAX_WIDTH) * more) * 8 for more in (1, 2, 3)):
+    for width in dict.fromkeys(_ceil_div(m, 8 * _ceil_div(m, design.max_width) * more) * 8 for more in (1, 2, 3)):
         for split in 1, 2, 4:
-            if width * split <= MAX_SPLIT_TOKENS and split <= depth:
+            if width * split <= design.max_split_tokens and split <= depth:
                 chunk_tiles = _ceil_div(panels * split, 2)
                 tiles = _ceil_div(m, width) * chunk_tiles
-                yield from _cuts(
-                    Tiling(min(tiles, sms), width, split, _ceil_div(depth, split), chunk_tiles, tiles), sms
-                )
+                whole = Tiling(min(tiles, sms), width, split, _ceil_div(depth, split), chunk_tiles, tiles)
+                yield from (way for way in _cuts(whole, sms) if way.cluster == 1 or design.wgmma)
 
 
 def _cuts(whole: Tiling, sms: int) -> Iterator[Tiling]:

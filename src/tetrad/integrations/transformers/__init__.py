@@ -14,6 +14,7 @@ def from_pretrained(
     dtype: torch.dtype | str | None = None,
     quantize: str | None = None,
     group_size: int | None = None,
+    input_format: str | None = None,
     batch_invariant: bool = False,
     **options: Any,
 ) -> Any:
@@ -24,11 +25,12 @@ def from_pretrained(
         device: by default the current GPU, or else the CPU. For several GPUs, pass `device_map` instead.
         dtype: torch.bfloat16 or torch.float16. By default the checkpoint's, or torch.bfloat16 if it has neither.
         quantize, group_size: for experts that are not quantized, the arguments of `tetrad.quantize`.
-        batch_invariant: as for `Experts` and `linear`. The rest of the model is not affected.
+        input_format, batch_invariant: as for `Experts` and `linear`. The rest of the model is not affected.
         options: passed to transformers, such as `attn_implementation`, `device_map`, `revision` or a config's field.
     """
     if importlib.util.find_spec("transformers") is None:
         raise ImportError("tetrad.from_pretrained needs transformers: pip install 'transformers>=5.17'")
     from tetrad.integrations.transformers import loading
 
-    return loading.load(source, device, dtype, quantize, group_size, batch_invariant, options)
+    modes = {"input_format": input_format, "batch_invariant": batch_invariant}
+    return loading.load(source, device, dtype, quantize, group_size, modes, options)

@@ -8,6 +8,7 @@ import torch
 import transformers
 from packaging.version import Version
 
+from tetrad import inputs
 from tetrad.checkpoints import projections
 from tetrad.checkpoints.files import Checkpoint, Safetensors, open_checkpoint
 from tetrad.experts import check_dtype
@@ -29,7 +30,7 @@ def load(
     dtype: Any,
     quantize: str | None,
     group_size: int | None,
-    batch_invariant: bool,
+    modes: dict[str, Any],
     options: dict[str, Any],
 ) -> Any:
     if Version(transformers.__version__).release < (5, 17):
@@ -40,6 +41,7 @@ def load(
     if mapped and device is not None:
         raise ValueError("pass device or device_map, not both")
     projections.check_rounding(quantize, group_size)
+    inputs.check_format(modes["input_format"], quantize or modes["input_format"], "quantize")
     dtype = options.pop("torch_dtype", dtype)
     dtype = None if dtype == "auto" else getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     check_dtype(dtype)
@@ -57,7 +59,7 @@ def load(
         skeleton = model_class._from_config(copy.deepcopy(config), dtype=dtype)
     plan = Plan(checkpoint, skeleton, options.get("key_mapping"), dtype, quantize, group_size)
 
-    job = quantizer.Job(plan, device, dtype, batch_invariant)
+    job = quantizer.Job(plan, device, dtype, modes)
     options = {"generation_config": _generation_config(source, hub)} | options
     options |= {"quantization_config": quantizer.TetradConfig(quantize, group_size), "output_loading_info": True}
     token = quantizer.current.set(job)

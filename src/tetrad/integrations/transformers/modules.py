@@ -16,14 +16,16 @@ _BLOCK_M = 8  # any value gives the same tiles
 
 
 class _Matrices(nn.Module):
-    """A packed weight and its bias, which move with the model."""
+    """A packed weight and its bias, which move with the model. `modes` holds input_format and batch_invariant."""
 
     data: Tensor
     bias: Tensor | None
 
-    def __init__(self, w: QuantizedWeight, bias: Tensor | None, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, w: QuantizedWeight, bias: Tensor | None, device: torch.device, dtype: torch.dtype, modes: dict[str, Any]
+    ) -> None:
         super().__init__()
-        packed = packing.pack(w.to(device))
+        packed = packing.pack(w.to(device), input_format=modes["input_format"])
         ops.check_fp16(dtype, packed.fp16_fault)
         self._facts = packed.n, packed.k, packed.has_bias, packed.dense, packed.scheme, packed.fp16_fault
         self.register_buffer("data", packed.data, persistent=False)
@@ -50,17 +52,17 @@ class PackedLinear(_Matrices):
         order: Tensor | None,
         device: torch.device,
         dtype: torch.dtype,
-        batch_invariant: bool,
+        modes: dict[str, Any],
     ) -> None:
-        super().__init__(w, bias, device, dtype)
-        (self.out_features, self.in_features), self._dtype, self._invariant = w.shape, dtype, batch_invariant
+        super().__init__(w, bias, device, dtype, modes)
+        (self.out_features, self.in_features), self._dtype, self._modes = w.shape, dtype, modes
         self.register_buffer("order", None if order is None else order.to(device), persistent=False)
         self.register_buffer("_dense", None, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.to(self.data.device, self._dtype)  # device_map's hooks sit on whole decoder layers
         rows = rows if self.order is None else rows[..., self.order]
-        return ops.linear(rows, self.packed, self.bias, batch_invariant=self._invariant).to(x.device, x.dtype)
+        return ops.linear(rows, self.packed, self.bias, **self._modes).to(x.device, x.dtype)
 
     @property
     def weight(self) -> Tensor:
@@ -91,14 +93,14 @@ class UnfusedExperts(nn.Module):
     input_columns: Tensor | None
 
     def __init__(
-        self, original: Any, arguments: dict[str, Any], device: torch.device, dtype: torch.dtype, batch_invariant: bool
+        self, original: Any, arguments: dict[str, Any], device: torch.device, dtype: torch.dtype, modes: dict[str, Any]
     ) -> None:
         super().__init__()
-        self.original, self._dtype, self._invariant = original, dtype, batch_invariant
+        self.original, self._dtype, self._modes = original, dtype, modes
         self.num_experts = arguments["up"].shape[0]
         roles = (role for role in ("gate", "up", "down") if arguments[role] is not None)
         self.matrices = nn.ModuleDict(
-            {role: _Matrices(arguments[role], arguments.get(f"{role}_bias"), device, dtype) for role in roles}
+            {role: _Matrices(arguments[role], arguments.get(f"{role}_bias"), device, dtype, modes) for role in roles}
         )
         columns = arguments.get("input_columns")
         self.register_buffer("input_columns", None if columns is None else columns.to(device), persistent=False)
@@ -111,8 +113,8 @@ class UnfusedExperts(nn.Module):
 
         def project(role: str, rows: Tensor, top_k: int) -> Tensor:
             matrices: Any = self.matrices[role]
-            options = {"top_k": top_k, "block_m": _BLOCK_M, "batch_invariant": self._invariant}
-            y = ops.indexed(rows.to(self._dtype), matrices.packed, *routing, **options)  # type: ignore[arg-type]
+            options = {"top_k": top_k, "block_m": _BLOCK_M, **self._modes}
+            y = ops.indexed(rows.to(self._dtype), matrices.packed, *routing, **options)
             return y if matrices.bias is None else y + matrices.bias[experts]
 
         gate = project("gate", x, top_k) if "gate" in self.matrices else None

@@ -29,8 +29,8 @@ _CHUNK_VALUES = 1 << 24
 class Job:
     """One call of `from_pretrained`. `device` is None if there is a device_map."""
 
-    def __init__(self, plan: Plan, device: torch.device | None, dtype: torch.dtype, batch_invariant: bool) -> None:
-        self.plan, self.device, self.dtype, self.invariant = plan, device, dtype, batch_invariant
+    def __init__(self, plan: Plan, device: torch.device | None, dtype: torch.dtype, modes: dict[str, Any]) -> None:
+        self.plan, self.device, self.dtype, self.modes = plan, device, dtype, modes
         self.rounded: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         self.error: ValueError | None = None  # transformers would replace it with one of its own
 
@@ -84,7 +84,7 @@ class Job:
     def _linear(self, name: str, module: Any, device: torch.device) -> nn.Module:
         read = projections.read(self.plan.linears[name], None, None)
         _check_fit(read.weight, module.weight.shape, read.bias, module.bias is not None)
-        return PackedLinear(read.weight, read.bias, read.order, device, self.dtype, self.invariant)
+        return PackedLinear(read.weight, read.bias, read.order, device, self.dtype, self.modes)
 
     def _experts(self, name: str, module: Any, device: torch.device) -> nn.Module:
         if name in self.plan.experts:
@@ -98,8 +98,8 @@ class Job:
                 biases = stock.split(module, parameter, getattr(module, f"{parameter}_bias").data)
                 arguments |= {f"{role}_bias": bias for role, bias in biases.items()}
         if (formula := stock.activation_options(module)) is None:
-            return UnfusedExperts(module, arguments, device, self.dtype, self.invariant)
-        experts = Experts(**arguments, **formula, batch_invariant=self.invariant, device=device, dtype=self.dtype)
+            return UnfusedExperts(module, arguments, device, self.dtype, self.modes)
+        experts = Experts(**arguments, **formula, **self.modes, device=device, dtype=self.dtype)
         return PackedExperts(experts, self.dtype)
 
 

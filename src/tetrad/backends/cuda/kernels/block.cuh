@@ -5,7 +5,7 @@
 //   warp  9      relay: fences the gathered tokens for wgmma             load.cuh
 //   warps 10-11  gatherers: copy token rows, and write the item's notes  load.cuh
 //
-// Shared memory (pipeline.cuh): a 221 KiB ring of stages, then 2 items with their notes, then the barriers.
+// Shared memory (pipeline.cuh): a ring of stages, then in the last 6 KiB 2 items with their notes, and the barriers.
 //
 //   barrier   one per   waited on by      arrivals
 //   listed    item      all other warps   the scheduler
@@ -15,6 +15,9 @@
 //   landed    stage     relay             64 gatherer threads
 //   full      stage     consumers         the scheduler with the weights' bytes, and the relay
 //   empty     stage     scheduler         8 consumer warps
+//
+// Without WGMMA there is no relay, and the gatherer threads arrive at `full` themselves.
+// Without BULK, each lane of a warp that copies arrives, in place of the warp with its bytes.
 #pragma once
 #include "epilogue.cuh"
 #include "load.cuh"
@@ -32,23 +35,27 @@ DEV void run_block(const GemmArgs& args, Schedule schedule, Consume consume) {
     for (int i = warp; i < STAGES; i += WARPS) {
       StageBarriers& stage = shared.stages[i];
       barrier_init(stage.granted, 1), barrier_init(stage.landed, GATHER_THREADS);
-      barrier_init(stage.full, 2), barrier_init(stage.empty, CONSUMER_THREADS / 32);
+      barrier_init(stage.full, COPY_ARRIVALS + (WGMMA ? 1 : GATHER_THREADS));
+      barrier_init(stage.empty, CONSUMER_THREADS / 32);
     }
-    if (const int i = WARPS - 1 - warp; i < ITEM_SLOTS)
-      barrier_init(shared.listed[i], 1), barrier_init(shared.noted[i], 2), barrier_init(shared.retired[i], WARPS - 1);
+    if (const int i = WARPS - 1 - warp; i < ITEM_SLOTS) {
+      barrier_init(shared.listed[i], 1), barrier_init(shared.noted[i], 1 + COPY_ARRIVALS);
+      barrier_init(shared.retired[i], WARPS - (WGMMA ? 1 : 2));
+    }
   }
   fence_async_proxy();
   __syncthreads();
 
   // The scheduler waits for the previous kernel, and so does whoever could read global memory before it grants a stage.
   if (warp >= CONSUMER_THREADS / 32) {
-    shrink_registers<PRODUCER_REGISTERS>();
+    if constexpr (WGMMA) shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 8) schedule();
-    else if (warp == 9) relay_tokens();
-    else gather_tokens(args, warp == 10);
+    else if (WGMMA && warp == 9) relay_tokens();
+    else if (warp != 9) gather_tokens(args, warp == 10);
+    if constexpr (!BULK) wait_for_copies();
   } else {
     if (warp == 1) prefetch_small_x(args);
-    grow_registers<CONSUMER_REGISTERS>();
+    if constexpr (WGMMA) grow_registers<CONSUMER_REGISTERS>();
     consume();
   }
 }

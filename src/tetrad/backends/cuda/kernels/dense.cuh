@@ -3,7 +3,7 @@
 // Tokens are cut into chunks of equal width. Tiles are numbered along the rows of one chunk, then of the next.
 // With enough of them, blocks take turns at whole tiles. Otherwise K is cut too: the tiles' stages are laid end to end,
 // `period` apart, and each block takes the next `share`. A tile's parts are added up (partials.cuh) by
-//   - its own blocks, if each tile is one cluster's; or
+//   - its own blocks, if each tile is one cluster's (WGMMA only); or
 //   - a second kernel, which costs microseconds, but lets shares cross the tiles' edges and so fill any number of SMs.
 #pragma once
 #include "block.cuh"
@@ -77,6 +77,8 @@ DEV void consume_dense(const DenseArgs& args) {
 DEV void run_dense(const DenseArgs& args) {
   run_block(args.gemm, [&] { schedule_dense(args); }, [&] {
     consume_dense(args);
-    if (args.cluster > 1) sum_in_cluster(args);
+    if constexpr (WGMMA) {
+      if (args.cluster > 1) sum_in_cluster(args);
+    }
   });
 }

@@ -1,4 +1,4 @@
-// Filling the ring and the notes: weights by bulk copies, token rows by a gather.
+// Filling the ring and the notes: weights by bulk copies where the chip has them, token rows by a gather.
 // These warps share issue slots with the consumers, which have none to spare, so their loops are kept very short.
 #pragma once
 #include "pipeline.cuh"
@@ -6,6 +6,18 @@
 // An SM's reads return roughly in order, and its first token rows are requested later than its first weights, because
 // their ids have to be read. So only this many stages go ahead of them; a full ring would delay the start by 5 us.
 constexpr int SLOW_START = 2;
+
+// Arrivals at a barrier that waits for one warp's copies.
+constexpr int COPY_ARRIVALS = BULK ? 1 : 32;
+
+// Without bulk copies, the warp does the same 512 bytes at a time.
+template <int MAX_BYTES>
+DEV void copy_by_warp(u32 to, const char* from, u32 bytes, u64 policy) {
+  const u32 mine = threadIdx.x % 32 * 16;
+#pragma unroll
+  for (u32 at = 0; at < MAX_BYTES; at += 512)
+    copy_16_if(at + 512 <= bytes || at + mine < bytes, to + mine + at, from + mine + at, policy);
+}
 
 // Past the edge of the matrix, an earlier piece is repeated: its rows are not stored, or its columns meet zeros.
 template <int SPLIT>
@@ -21,15 +33,20 @@ DEV void load_weights(LoaderRing& ring, const Gemm& gemm, const Item& item, bool
 #pragma unroll 1
     for (int left = pieces; left > 0; left -= SPLIT, from += SPLIT * LEVEL_BYTES) {
       ring.acquire(bytes);
-      if (ring.index == SLOW_START * Ring::ONE && item.gemm == 0) barrier_wait(Ring::barriers(0).landed, 0);
-      if (elect_lane()) {
+      if (ring.index == SLOW_START * Ring::ONE && item.gemm == 0) barrier_wait(Ring::landed(0), 0);
+      auto source = [&](int i) {
+        return from + (SPLIT == 1 ? i * next_panel : i == 0 || i < left ? i * LEVEL_BYTES : 0u);
+      };
+      if constexpr (!BULK) {
+        warp_arrive(ring.granted());
+#pragma unroll
+        for (int i = 0; i < COPIES; ++i) copy_by_warp<BYTES>(ring.address() + i * BYTES, source(i), BYTES, policy);
+        barrier_arrive_after_copies(ring.full());
+      } else if (elect_lane()) {
         barrier_arrive(ring.granted());
         barrier_arrive_expecting(ring.full(), STAGE_WEIGHTS);
 #pragma unroll
-        for (int i = 0; i < COPIES; ++i) {
-          const u32 offset = SPLIT == 1 ? i * next_panel : i == 0 || i < left ? i * LEVEL_BYTES : 0;
-          copy_bulk(ring.address() + i * BYTES, from + offset, BYTES, ring.full(), policy);
-        }
+        for (int i = 0; i < COPIES; ++i) copy_bulk(ring.address() + i * BYTES, source(i), BYTES, ring.full(), policy);
       }
       __syncwarp();
     }
@@ -76,12 +93,12 @@ DEV void gather(Ring& ring, const Item& item, const Gemm& gemm, const u32 (&rows
 
 // An item's routes, spread over a warp: token t is in of_lane[t / 32] of lane t % 32. Padding is out of range.
 struct Routes {
-  u32 of_lane[MAX_WIDTH / 32];
+  u32 of_lane[LANE_ROUTES];
 
   DEV Routes(const GemmArgs& args, const Item& item) {
     const int lane = lane_index();
 #pragma unroll
-    for (int i = 0; i < MAX_WIDTH / 32; ++i) {
+    for (int i = 0; i < LANE_ROUTES; ++i) {
       const int token = i * 32 + lane, slot = item.first + token;
       of_lane[i] = token < item.count ? slot : ~0u;
       if (token < item.count && args.sorted_ids) of_lane[i] = args.sorted_ids[slot];
@@ -99,7 +116,10 @@ DEV void note_factors(const ItemQueue& queue, const Gemm& gemm, const Item& item
   const u32 bytes = Factors::FIXED_BYTES + ceil_div(item.end_slab, 2) * PANEL_BYTES - first;
   const char* from = gemm.factors(item.expert) + first;
   wait_for_previous_kernel();
-  if (elect_lane()) {
+  if constexpr (!BULK) {
+    copy_by_warp<ITEM_FACTORS>(shared_address(queue.notes().factors), from, bytes, policy_evict_normal());
+    barrier_arrive_after_copies(queue.noted());
+  } else if (elect_lane()) {
     barrier_arrive_expecting(queue.noted(), bytes);
     copy_bulk(shared_address(queue.notes().factors), from, bytes, queue.noted(), policy_evict_normal());
   }
@@ -108,7 +128,7 @@ DEV void note_factors(const ItemQueue& queue, const Gemm& gemm, const Item& item
 
 DEV void note_routes(const ItemQueue& queue, const Routes& routes) {
 #pragma unroll
-  for (int i = 0; i < MAX_WIDTH / 32; ++i) queue.notes().routes[i * 32 + lane_index()] = routes.of_lane[i];
+  for (int i = 0; i < LANE_ROUTES; ++i) queue.notes().routes[i * 32 + lane_index()] = routes.of_lane[i];
   warp_arrive(queue.noted());
 }
 

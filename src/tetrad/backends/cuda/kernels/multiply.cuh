@@ -11,7 +11,7 @@ DEV u64 token_descriptor(u32 address) { return 1ull << 62 | 64ull << 32 | addres
 
 constexpr int MMA_WIDTH = 8;  // here the decode is the limit, and mma.sync gets in its way less than wgmma
 // Up to here, leaving the main loop costs as much as a tile of short K. The longest decodes leave too few registers.
-constexpr int STREAMED = FP16_SCALES && !FP16 ? 32 : 64;
+constexpr int STREAMED = !WGMMA || (FP16_SCALES && !FP16) ? 32 : 64;
 
 // Where a thread finds its operands in a stage.
 struct Operands {
@@ -29,7 +29,7 @@ struct Operands {
   }
 };
 
-// Both loops run through `stages` stages, and leave the last one unreleased. If that is more than one tile's `steps`,
+// All three loops run through `stages` stages, and leave the last one unreleased. If that is more than one tile's `steps`,
 // they call store_tile after each tile but the last. They give the same bits.
 
 // One batch is decoded while the one before it is multiplied. No wgmma is left running at the end of an iteration:
@@ -136,10 +136,62 @@ DEV void multiply_mma(Accumulators& acc, Ring& ring, int group, int split, int s
   } while (stages > 0);
 }
 
+// Wider tiles without wgmma. Each decoded fragment meets all the tokens, so the reads need no head start.
+template <int WIDTH, class StoreTile>
+DEV void multiply_mma_wide(Accumulators& acc, Ring& ring, int group, int split, int steps, int stages,
+                           StoreTile store_tile) {
+  constexpr bool MAY_BE_QUARTER = WIDTH * 4 <= MAX_SPLIT_TOKENS;  // only then do the slabs meet different tokens
+  const Operands mine(group, split, WIDTH);
+  const u32 token = threadIdx.x % 8, swizzled = token * 128 + (threadIdx.x % 32 / 8 ^ token) * 16;
+  auto clear = [&] {
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) acc[i % 2][i / 2] = 0;
+  };
+
+  clear();
+  int step = 0;
+#pragma unroll 1
+  do {
+    ring.advance(stage_bytes(WIDTH, split));
+    barrier_wait(ring.full(), ring.parity());
+#pragma unroll(WIDTH <= 32 ? 2 : 1)  // ptxas would start more of a whole stage at once than the registers hold
+    for (int half = 0; half < 2; ++half) {
+      Groups<2> groups[2];  // [slab]
+      uint4 codes[2];
+#pragma unroll
+      for (int slab = 0; slab < 2; ++slab) {
+        const u32 piece = ring.address() + slab * PIECE_BYTES;
+        groups[slab].load(piece + mine.scales, piece + mine.zeros, half);
+        codes[slab] = load_shared<16>(piece + mine.codes + half * (PIECE_CODES / 2));
+      }
+#pragma unroll
+      for (int k = 0; k < 4; k += 2) {
+        u32 a[4][4];  // [16 columns * 2 + slab]
+#pragma unroll
+        for (int i = 0; i < 4; ++i) groups[i % 2].decode(word(codes[i % 2], k + i / 2), k + i / 2, a[i]);
+        const u32 at = ring.address() + half * WIDTH * 128 + (swizzled ^ k * 32);
+#pragma unroll
+        for (int j = 0; j < WIDTH / 8; ++j) {
+          uint4 tokens[2];
+          tokens[0] = tokens[1] = load_matrices(at + mine.tokens[0] + j * 1024);
+          if constexpr (MAY_BE_QUARTER) tokens[1] = load_matrices(at + mine.tokens[1] + j * 1024);
+#pragma unroll
+          for (int i = 0; i < 4; ++i)
+            mma(acc[i % 2] + j * 4, a[i], word(tokens[i % 2], i / 2 * 2), word(tokens[i % 2], i / 2 * 2 + 1));
+        }
+      }
+    }
+    ++step, --stages;
+    warp_arrive(ring.empty(), stages > 0);
+    if (WIDTH <= STREAMED && step == steps && stages > 0) store_tile(), clear(), step = 0;
+  } while (stages > 0);
+}
+
 // A quarter tile is never streamed.
 template <int WIDTH, class StoreTile>
 DEV void multiply(Accumulators& acc, Ring& ring, int group, int split, int steps, int stages, StoreTile store_tile) {
-  if constexpr (WIDTH > MMA_WIDTH) multiply_wgmma<WIDTH>(acc, ring, group, split, steps, stages, store_tile);
+  if constexpr (WIDTH > MMA_WIDTH && WGMMA) multiply_wgmma<WIDTH>(acc, ring, group, split, steps, stages, store_tile);
+  else if constexpr (WIDTH > MMA_WIDTH) multiply_mma_wide<WIDTH>(acc, ring, group, split, steps, stages, store_tile);
   else if (split < 4) multiply_mma<false>(acc, ring, group, split, steps, stages, store_tile);
   else multiply_mma<true>(acc, ring, group, 4, stages, stages, [] {});
 }

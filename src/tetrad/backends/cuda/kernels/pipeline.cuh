@@ -49,20 +49,20 @@ struct __align__(16) Item {
 
 constexpr int STAGE_WEIGHTS = 4 * PIECE_BYTES;
 constexpr int STAGE_TOKENS = (STAGE_WEIGHTS + 1023) / 1024 * 1024;  // where they start, aligned for the swizzle
-constexpr int RING_BYTES = 221 * 1024;
+constexpr int RING_BYTES = SHARED_BYTES - 6 * 1024;
 constexpr int STAGES = 16;     // sets of barriers, more than the ring ever holds stages
 constexpr int ITEM_SLOTS = 2;  // items a block may hold: more would prefetch further, and balance worse
-constexpr int MAX_SPLIT_TOKENS = 192;  // tokens times split, at most: such a stage fits the ring three times
 constexpr int GATHER_THREADS = 64, CONSUMER_THREADS = 256;
 
 struct StageBarriers { u64 granted, landed, full, empty; };
 
 constexpr int ITEM_FACTORS = 2048;  // bytes, which limits the tiles in an item
+constexpr int LANE_ROUTES = (MAX_WIDTH + 31) / 32;
 
 // What the consumers need to store an item's results. The gatherers fetch it ahead of them: a consumer's own read of
 // global memory would queue behind a full ring of weights, which takes longer than a tile of short K.
 struct Notes {
-  u32 routes[MAX_WIDTH];  // padding is out of range
+  u32 routes[32 * LANE_ROUTES];  // padding is out of range
   char factors[ITEM_FACTORS];
 
   DEV u32 factors_of_row_0(const Item& item) const {
@@ -125,8 +125,8 @@ struct ItemQueue {
 // A stage is four pieces, then 2 * split blocks of [width tokens][64 columns] in wgmma's 128-byte swizzle.
 DEV u32 stage_bytes(int width, int split) { return STAGE_TOKENS + width * split * PIECE_COLUMNS * 2; }
 
-// A warp's position in the ring. Stages take only the bytes they need, so it holds 4 of the widest or 11 of the
-// narrowest: tiles that are bound by memory get the deepest prefetch. Every warp computes the same positions.
+// A warp's position in the ring. Stages take only the bytes they need, so Hopper's holds 4 of the widest or 11 of
+// the narrowest: tiles that are bound by memory get the deepest prefetch. Every warp computes the same positions.
 struct Ring {
   static constexpr u32 ONE = sizeof(StageBarriers);
   u32 index = -ONE;  // the stage's number, times ONE
@@ -145,7 +145,8 @@ struct Ring {
 
   DEV u32 address() const { return shared_address(shared_memory().ring) + begin; }
   DEV u64& granted() const { return barriers(index).granted; }
-  DEV u64& landed() const { return barriers(index).landed; }
+  DEV static u64& landed(u32 index) { return WGMMA ? barriers(index).landed : barriers(index).full; }
+  DEV u64& landed() const { return landed(index); }
   DEV u64& full() const { return barriers(index).full; }
   DEV u64& empty() const { return barriers(index).empty; }
   DEV u32 parity() const { return parity(index); }
@@ -169,3 +170,5 @@ struct LoaderRing : Ring {
 };
 
 static_assert(RING_BYTES / STAGE_WEIGHTS < STAGES, "a stage's barriers must be free once its bytes are");
+static_assert(3 * (STAGE_TOKENS + MAX_SPLIT_TOKENS * PIECE_COLUMNS * 2) <= RING_BYTES,
+              "wherever a stage lies, the next must fit beside it: multiply_mma holds both");

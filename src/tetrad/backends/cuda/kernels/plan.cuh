@@ -3,8 +3,7 @@
 #include "ptx.cuh"
 
 constexpr u32 ALL_LANES = ~0u;
-constexpr int MAX_WIDTH = 128;           // most tokens in a tile: their accumulators take 128 registers
-constexpr int WIDTHS = MAX_WIDTH / 8;    // wgmma's N comes in steps of 8
+constexpr int WIDTHS = MAX_WIDTH / 8;  // the tensor cores take tokens in steps of 8
 constexpr int ANY_WIDTH = WIDTHS + 1;
 
 DEV int ceil_div(int a, int b) { return (int)(((u32)a + b - 1) / b); }

@@ -1,4 +1,5 @@
 // All inline assembly: one small function per instruction. The wgmma operand lists are generated (programs.py).
+// Without BULK, a chip has only Ampere's instructions. designs.py defines that and WGMMA.
 #pragma once
 
 #define DEV __device__ __forceinline__
@@ -15,13 +16,6 @@ DEV char* dynamic_shared() {
 }
 
 DEV u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
-
-// The dynamic shared memory of a block of this cluster.
-DEV const char* peer_shared(int rank) {
-  const char* address;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(address) : "l"(dynamic_shared()), "r"(rank));
-  return address;
-}
 
 // Fills the front of the result.
 template <int BYTES> DEV uint4 load_shared(u32 at) {
@@ -54,31 +48,28 @@ DEV void barrier_arrive(u64& barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
 
-DEV void barrier_arrive_expecting(u64& barrier, u32 bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes)
-               : "memory");
-}
-
 // Arrives once this thread's earlier copy_16 calls have landed.
 DEV void barrier_arrive_after_copies(u64& barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
 
-// Returns once the barrier has completed the phase of this parity.
+// Returns once the barrier has completed the phase of this parity. A test does not suspend the warp as a try does,
+// so without the sleep a waiting loader would take the consumers' issue slots.
 DEV void barrier_wait(u64& barrier, u32 parity) {
-  asm volatile("{.reg .pred p; L: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra L;}"
-               ::"r"(shared_address(&barrier)), "r"(parity) : "memory");
+  if constexpr (BULK)
+    asm volatile("{.reg .pred p; L: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra L;}"
+                 ::"r"(shared_address(&barrier)), "r"(parity) : "memory");
+  else
+    asm volatile("{.reg .pred p; L: mbarrier.test_wait.parity.shared::cta.b64 p, [%0], %1; @!p nanosleep.u32 32; "
+                 "@!p bra L;}" ::"r"(shared_address(&barrier)), "r"(parity) : "memory");
 }
 
 template <int THREADS> DEV void sync_threads_named() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
 
-// Among the cluster's threads that have not exited. Unless it is relaxed, it orders their accesses to memory.
-DEV void cluster_arrive() { asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory"); }
-DEV void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
-DEV void cluster_wait() { asm volatile("barrier.cluster.wait.acquire.aligned;" ::: "memory"); }
-
 // Orders ordinary shared-memory writes before later accesses by the copy engine or the tensor cores.
-DEV void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEV void fence_async_proxy() {
+  if constexpr (BULK) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // Global memory
 
@@ -102,10 +93,27 @@ DEV u64 policy_evict_normal() {
   return policy;
 }
 
+// These two are for BULK chips. Only Hopper's kernel has clusters, and sm_120 would emulate their address space.
+
+DEV void barrier_arrive_expecting(u64& barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes)
+               : "memory");
+}
+
 DEV void copy_bulk(u32 to, const void* from, u32 bytes, u64& barrier, u64 policy) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+#if WGMMA
+#define BULK_SPACE "shared::cluster"
+#else
+#define BULK_SPACE "shared::cta"
+#endif
+  asm volatile("cp.async.bulk." BULK_SPACE ".global.mbarrier::complete_tx::bytes.L2::cache_hint "
                "[%0], [%1], %2, [%3], %4;"
                ::"r"(to), "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "l"(policy) : "memory");
+}
+
+DEV void copy_16_if(bool wanted, u32 to, const void* from, u64 policy) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %3;}"
+               ::"r"(to), "l"(from), "r"((u32)wanted), "l"(policy) : "memory");
 }
 
 // Copies 16 bytes, or with `zeros` writes zeros and never touches `from`.
@@ -117,7 +125,7 @@ DEV void copy_16(u32 to, const void* from, bool zeros) {
 DEV void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEV void prefetch_bulk(const void* from, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+  if constexpr (BULK) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 DEV void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
@@ -149,10 +157,15 @@ DEV void add_release(int* at, int value) {
 
 // Programmatic dependent launch
 
-DEV void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-DEV void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+DEV void wait_for_previous_kernel() {
+  if constexpr (BULK) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
-// Warps and warpgroups
+DEV void start_next_kernel() {
+  if constexpr (BULK) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+// Warps
 
 // Read anew at each call. Derived from threadIdx, it would occupy a register for the whole kernel.
 DEV int lane_index() {
@@ -164,12 +177,10 @@ DEV int lane_index() {
 // True in one lane of the warp, which must call it together.
 DEV bool elect_lane() {
   u32 elected;
-  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  if constexpr (BULK) asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  else elected = lane_index() == 0;
   return elected;
 }
-
-template <int COUNT> DEV void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-template <int COUNT> DEV void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 #ifdef ELEMENT  // the activations' type, from programs.py
 DEV void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
@@ -180,9 +191,26 @@ DEV void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
 }
 #endif
 
+// The rest of the WGMMA design
+
+template <int COUNT> DEV void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEV void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
 DEV void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEV void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 DEV void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+// Among the cluster's threads that have not exited. Unless it is relaxed, it orders their accesses to memory.
+DEV void cluster_arrive() { asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory"); }
+DEV void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+DEV void cluster_wait() { asm volatile("barrier.cluster.wait.acquire.aligned;" ::: "memory"); }
+
+// The dynamic shared memory of a block of this cluster.
+DEV const char* peer_shared(int rank) {
+  const char* address;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(address) : "l"(dynamic_shared()), "r"(rank));
+  return address;
+}
 
 // Emits nothing, but keeps the compiler from moving work on a register across the assembly around it.
 DEV void pin(u32& value) { asm volatile("" : "+r"(value)); }
@@ -208,14 +236,16 @@ DEV u32 fma_pair(u32 a, u32 b, u32 c) {
 template <bool HALF> DEV u32 multiply_pair(u32 a, u32 b) {
   u32 d;
   if constexpr (HALF) asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
-  else asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+  else if constexpr (BULK) asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+  else d = fma_pair(a, b, 0x80008000);  // plus -0
   return d;
 }
 
 template <bool HALF> DEV u32 subtract_pair(u32 a, u32 b) {
   u32 d;
   if constexpr (HALF) asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
-  else asm("sub.rn.bf16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+  else if constexpr (BULK) asm("sub.rn.bf16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+  else d = fma_pair(b, 0xbf80bf80, a);  // times -1
   return d;
 }
 

@@ -20,7 +20,7 @@ constexpr int HALVES_PERCENT = 80, QUARTERS_PERCENT = 30;
 
 // A split multiplies the token bytes loaded per weight byte. These are the most tokens times split that it is worth
 // in a busy launch. One whose SMs would otherwise idle goes up to MAX_SPLIT_TOKENS.
-constexpr int BUSY_HALVES = 128, BUSY_QUARTERS = 64;
+constexpr int BUSY_HALVES = MAX_SPLIT_TOKENS < 128 ? MAX_SPLIT_TOKENS : 128, BUSY_QUARTERS = BUSY_HALVES < 64 ? 32 : 64;
 
 template <int GEMMS>
 DEV void schedule(const GemmArgs& args) {

@@ -24,6 +24,19 @@ def folder() -> Path | None:
         return None
 
 
+def writable_folder() -> Path | None:
+    """For a compiler that keeps entries of its own. Warns if there is none."""
+    if (root := folder()) is None:
+        _warn("this user has no home folder")
+        return None
+    with contextlib.suppress(OSError):
+        root.mkdir(parents=True, exist_ok=True)
+    if root.is_dir() and (os.access(root, os.W_OK) or (root / "triton").is_dir()):
+        return root
+    _warn(f"{root}")
+    return None
+
+
 def read(name: str) -> bytes | None:
     """The entry's bytes, or None if it is missing or damaged."""
     if (root := folder()) is None:
