@@ -12,13 +12,13 @@ class Design(NamedTuple):
 
     @property
     def max_width(self) -> int:
-        """Tokens in a tile. Without wgmma, more than 48 spill from 168 registers; and a small ring holds only 32."""
-        return 128 if self.wgmma else 48 if self.shared_kib > 128 else 32
+        """Tokens in a tile. Without wgmma, more than 40 may spill from 168 registers; a small ring holds 32."""
+        return 128 if self.wgmma else 40 if self.shared_kib > 128 else 32
 
     @property
     def max_split_tokens(self) -> int:
         """Tokens times split, at most: such a stage must fit the ring three times."""
-        return 192 if self.wgmma else 96 if self.shared_kib > 128 else 32
+        return 192 if self.wgmma else 80 if self.shared_kib > 128 else 32
 
     @property
     def prelude(self) -> str:
