@@ -39,6 +39,11 @@ def _fma(_, a, b, c):
     return Handle((a.data.astype(float) * b.data + c.data).astype(numpy.float32), tl.float32)
 
 
+def _binary(self, *operands, binary=Builder.binary_op):
+    result = binary(self, *operands)  # a comparison would keep its operands' type, which Triton 3.9 refuses in a mask
+    return Handle(result.data, tl.int1) if result.data.dtype == bool else result
+
+
 def _reduce(self, inputs, reduce=interpreter.ReduceOps.apply_impl):
     if self.combine_fn.fn.__name__ == "_larger":  # which it would call for each element
         return self.to_tensor(inputs[0].handle.data.max(self.axis), inputs[0].dtype)
@@ -59,9 +64,8 @@ class Interpreter:
         def launch(count, *arguments):
             assert count > 0
             with contextlib.ExitStack() as stack, numpy.errstate(all="ignore"):
-                stack.enter_context(
-                    mock.patch.multiple(Builder, cast_impl=_rounding_cast, create_dot=_dot, create_fma=_fma)
-                )
+                steps = {"cast_impl": _rounding_cast, "create_dot": _dot, "create_fma": _fma, "binary_op": _binary}
+                stack.enter_context(mock.patch.multiple(Builder, **steps))
                 stack.enter_context(mock.patch.object(interpreter.ReduceOps, "apply_impl", _reduce))
                 stack.enter_context(mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor))
                 stack.enter_context(mock.patch.object(triton.JITFunction, "__call__", _call))

@@ -25,8 +25,9 @@ GRID = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
     params=[
         "pytorch",
         "interpreted:gfx950",
-        # The last two call tl.dot_scaled where this Triton can, and order blocks for several dies.
-        *(pytest.param(name, marks=pytest.mark.gpu) for name in ("wgmma", "mma", "triton:sm_120", "triton:gfx950")),
+        *(pytest.param(name, marks=pytest.mark.gpu) for name in ("wgmma", "mma")),
+        # These call tl.dot_scaled where this Triton can. The last orders blocks for several dies.
+        *(pytest.param(f"triton:{like}", marks=pytest.mark.gpu) for like in ("sm_100", "sm_120", "gfx950")),
     ]
 )
 def where(request, use_backend):
@@ -98,6 +99,15 @@ def test_every_backend_quantizes_to_the_same_values(where, format, fixed_scale, 
     expected = operands(x, format, fixed_scale).float().to(dtype)
     normal = expected.abs() > 1e-36  # tensor cores may flush the rest
     assert torch.equal(y * normal, expected * normal) and not y[-1].any() and (y * ~normal).abs().max() <= 1e-36
+
+
+@FORMATS
+@pytest.mark.parametrize("k", [2080, 4128, 8224])
+def test_a_rows_largest_value_may_lie_anywhere(where, format, k):
+    w, x = samples.weight(1, 128, k, where, scheme=format), samples.rows(3, k, device=where)
+    x[0, 0], x[1, k // 2], x[2, -1] = 70, -90, 110
+    y = tetrad.linear(x, tetrad.pack(w, input_format=format), input_format=format)
+    assert_rows(y, operands(x, format) @ oracle.values(w, 0).T)
 
 
 @FORMATS

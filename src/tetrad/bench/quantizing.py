@@ -29,7 +29,7 @@ def measure(device: torch.device, method: timing.Method, floors: Floors) -> dict
 
 def _time(format: str, method: timing.Method, x: Tensor) -> tuple[float, int]:
     """The microseconds, and the bytes read and written."""
-    launch = Device(x.device.index).load(programs.quantize(format, x.dtype))
+    launch = Device(x.device.index).load(programs.quantize(format, x.dtype, HIDDEN))
     no_scale = x.new_zeros(1, dtype=torch.float32)
     codes, row_scales = x.new_empty(len(x), HIDDEN // 2, dtype=torch.uint8), no_scale.new_empty(len(x))
     scales = codes.new_empty(len(x), HIDDEN // formats.GROUP_SIZES[format][0])

@@ -170,7 +170,7 @@ class Triton:
             each: self._kernel(programs.gemm(self._design, scheme, dtype, fp4_inputs, ending, each))
             for each in programs.widths(self._design, scheme, fp4_inputs)
         }
-        quantize = self._kernel(programs.quantize(scheme.format, dtype)) if fp4_inputs else None
+        quantize = self._kernel(programs.quantize(scheme.format, dtype, shape[1])) if fp4_inputs else None
         (n, k, has_bias), dies = shape, self._design.dies
         parts = layouts.expert_parts(scheme, *shape)
         formula = (0, 0.0, 0.0, 0.0) if activation is None else (ACTIVATIONS[activation.name], *activation[2:])

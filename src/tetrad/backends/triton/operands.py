@@ -25,11 +25,14 @@ def _widen(pairs: tl.tensor, ODD: tl.constexpr, FP16: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def _per_quad(at: tl.tensor, SLAB_STRIDE: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
-    """Each quad has COUNT values for its 128 columns. Returns one for each 32: [k64, slab, quad, 1, k32, 1]."""
+def _per_quad(at: tl.tensor, SLAB_STRIDE: tl.constexpr, COUNT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Each quad has COUNT values for its 128 columns. Returns one for each 32, as two [k64, slab, quad, 1].
+
+    The caller joins the two. Without that, Triton lays out the decode like this load, and then moves every weight.
+    """
     index = tl.arange(0, 256)
     values = tl.load(at + index // 128 * SLAB_STRIDE + index % 128 // (4 // COUNT)).to(tl.int32)
-    return values.reshape(2, 32, 2, 2).permute(2, 0, 1, 3).reshape(2, 2, 32, 1, 2, 1)
+    return values.reshape(2, 32, 2, 2).permute(2, 0, 1, 3).reshape(2, 2, 32, 1, 2).split()
 
 
 @triton.jit
@@ -80,7 +83,10 @@ def decode_pieces(
     words = tl.load(as_words + index // 512 % 2 * WORDS + index // 1024 * 512 + index % 512)
     words = words.reshape(2, 2, 32, 4, 2, 2)  # [k64, slab, quad, lane, k32, k16]
     if GROUP:
-        pairs = _per_quad(as_words + 1024, WORDS, SCALE_WORDS)
+        first, second = _per_quad(as_words + 1024, WORDS, SCALE_WORDS)
+        if FORMAT == "mxfp4":  # a word holds two groups' scales
+            second = _rotate_left(second, 24)
+        pairs = tl.join(first, second).reshape(2, 2, 32, 1, 2, 1)
 
     if FORMAT == "int4":
         even_scales, odd_scales, even_zeros, odd_zeros = 1.0, 1.0, 8, 8
@@ -88,14 +94,14 @@ def decode_pieces(
             SHIFT: tl.constexpr = 2.0 ** ((11 if DTYPE == tl.float16 else 1) - (15 if FP16_SCALES else 127))
             even_scales, odd_scales = _widen(pairs, 0, FP16_SCALES) * SHIFT, _widen(pairs, 1, FP16_SCALES) * SHIFT
         if ZEROS:
-            both = _per_quad(pieces + 4096 + 128 * SCALE_WORDS, PIECE_BYTES, GROUPS)
+            first, second = _per_quad(pieces + 4096 + 128 * SCALE_WORDS, PIECE_BYTES, GROUPS)
+            both = tl.join(first, second).reshape(2, 2, 32, 1, 2, 1)
             even_zeros, odd_zeros = both & 15, both >> 4
         even = _int4_rows(words, even_scales, even_zeros, nothing, 0, DTYPE)
         odd = _int4_rows(words, odd_scales, odd_zeros, nothing, 1, DTYPE)
     else:
-        second = tl.arange(0, 2)  # a word holds two groups' scales
         if FORMAT == "mxfp4":
-            pairs = tl.where(second.reshape(1, 1, 1, 1, 2, 1) == 0, pairs, _rotate_left(pairs, 24)) & 0x7F807F80
+            pairs &= 0x7F807F80
         else:
             pairs = tl.join(pairs, _rotate_left(pairs, 24)).reshape(2, 2, 32, 1, 2, 2) & 0x0FF00FF0 | 0x70007000
         even = _fp4_rows(words, words << 6 ^ _rotate_left(words, 10), _widen(pairs, 0, False), DTYPE)

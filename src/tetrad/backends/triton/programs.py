@@ -1,4 +1,4 @@
-"""Every Triton kernel that the launchers can ask for, and compiling one. None depends on a shape or a token count."""
+"""Every Triton kernel that the launchers can ask for, and compiling one. None depends on a token count."""
 
 import inspect
 import itertools
@@ -20,6 +20,7 @@ TOP_K, INDEXED, MASKED = "top_k", "indexed", "masked"
 # Of a GEMM: without an activation, with one, and without one into rows that are not whole vectors.
 ENDINGS = "plain", "gated", "ungated", "ragged"
 _ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+_SPANS = 2048, 8192  # values of a row that quantizing holds at once. A longer one idles threads on short rows.
 _CACHE_LOCK = threading.Lock()
 
 
@@ -84,19 +85,23 @@ def gemm(design: Design, scheme: Scheme, dtype: torch.dtype, fp4_inputs: bool, e
     # A stage is loads in flight. More hide more latency, but leave room for fewer programs on an SM.
     stage_kib = (2 * piece_bytes + width * (144 if fp4_inputs else 256)) / 1024
     stages = 2 if design.amd else min(int(design.shared_kib * 0.9 // stage_kib), 3)
-    options = {"num_warps": 4 if native and width < 128 else 8, "num_stages": stages}
+    # Four warps are a sixth faster than eight, where the registers hold their larger share of a decoded panel.
+    few = width < 128 and (native or not (fp4_inputs or design.amd))
+    options = {"num_warps": 4 if few else 8, "num_stages": stages}
     if design.amd:
         options["matrix_instr_nonkdim"] = 16  # the instruction that the block order is for, at every width
     name = f"gemm_{scheme.name}_{element}{'_fp4' * (fp4_inputs and not scheme.blocks)}_{ending}_{width}"
     return Program(name, gemm_source.gemm, types, constants, options)
 
 
-def quantize(format: str, dtype: torch.dtype) -> Program:
-    types = {"x": f"*{_ELEMENTS[dtype]}!", "codes": "*i32!", "scales": "*u8!", "row_scales": "*fp32"}
+def quantize(format: str, dtype: torch.dtype, columns: int) -> Program:
+    # If Triton knew that the scales are aligned, threads would exchange them to store wider.
+    types = {"x": f"*{_ELEMENTS[dtype]}!", "codes": "*i32!", "scales": "*u8", "row_scales": "*fp32"}
     types |= {"fixed_scale": "*fp32", "sorted_ids": "*i32", "live_slots": "*i32"}
-    options = {"num_warps": 2, "enable_fp_fusion": False}  # fusing would skip roundings that inputs.py makes
-    constants = {"GROUP": formats.GROUP_SIZES[format][0]}
-    return Program(f"quantize_{format}_{_ELEMENTS[dtype]}", quantize_source.quantize, types, constants, options)
+    span, group = _SPANS[columns > 2 * _SPANS[0]], formats.GROUP_SIZES[format][0]
+    options = {"num_warps": span // 1024, "enable_fp_fusion": False}  # fusing would skip roundings that inputs.py makes
+    constants = {"GROUP": group, "GROUPS": span // group}
+    return Program(f"quantize_{format}_{_ELEMENTS[dtype]}_{span}", quantize_source.quantize, types, constants, options)
 
 
 def sort(form: str) -> list[Program]:
@@ -117,7 +122,7 @@ def everything(design: Design, schemes: Iterable[Scheme], dtype: torch.dtype) ->
     """All that weights of these schemes can need, with activations of one type."""
     found = [*sort(TOP_K), *sort(INDEXED), *sort(MASKED), combine(dtype)]
     for scheme in schemes:
-        found += [quantize(scheme.format, dtype)] if scheme.blocks else []
+        found += [quantize(scheme.format, dtype, span) for span in _SPANS] if scheme.blocks else []
         kinds = itertools.product(ENDINGS, widths(design, scheme, scheme.blocks))
         found += [gemm(design, scheme, dtype, scheme.blocks, *kind) for kind in kinds]
     return found

@@ -8,7 +8,6 @@ import triton.language as tl
 
 from tetrad import inputs
 
-GROUPS = tl.constexpr(64)  # at a time: one for each thread, so that threads exchange nothing
 SMALLEST_ROW_SCALE = tl.constexpr(inputs.SMALLEST_ROW_SCALE)
 UNITS = tl.constexpr(2.0**23)  # beside this, a sum is rounded to a whole number, which its low bits then hold
 EIGHT_UNITS = tl.constexpr((0x4B000000 * 0x11111111 + 2**31) % 2**32 - 2**31)  # what its bits add to a word of codes
@@ -59,6 +58,7 @@ def quantize(
     vectors: tl.tensor,
     x_stride: tl.tensor,
     GROUP: tl.constexpr,
+    GROUPS: tl.constexpr,  # at a time. Each is one thread's, so that threads exchange nothing.
 ) -> None:
     """If `routes` is 0, every row; otherwise only those of the sorted routes, because the others hold nothing.
 
@@ -73,17 +73,12 @@ def quantize(
     x += row * x_stride * 8
     PARTS: tl.constexpr = GROUP // 8  # vectors in a group
 
-    row_scale = 1.0
+    # An NVFP4 row's own scale comes from its first groups, which stay in registers, and from a read of any others.
+    row_scale, later = 1.0, 0.0
     if GROUP == 16:
         row_scale = tl.load(fixed_scale)
-        if row_scale == 0:
-            sizes = tl.zeros([2 * GROUPS, 8], tl.float32)
-            for first in tl.range(0, vectors, 2 * GROUPS, loop_unroll_factor=4):
-                at = tl.minimum(first + tl.arange(0, 2 * GROUPS), vectors - 1)[:, None] * 8 + tl.arange(0, 8)[None, :]
-                sizes = tl.maximum(sizes, tl.abs(tl.load(x + at).to(tl.float32)))
-            row_scale = tl.max(sizes) * (1 / (6 * 448))
-        row_scale = tl.maximum(row_scale, SMALLEST_ROW_SCALE)
-        inverse = tl.div_rn(1.0, row_scale)
+        for first in range(2 * GROUPS, tl.where(row_scale == 0, vectors, 0), 2 * GROUPS):
+            later = tl.maximum(later, tl.max(tl.abs(_load(x, first + tl.arange(0, 2 * GROUPS), vectors))))
 
     worst = tl.zeros([GROUPS], tl.int32)
     for first in range(0, width, GROUPS):
@@ -95,6 +90,10 @@ def quantize(
         bits = _as_bits(largest) & 0x7FFFFFFF
         worst = tl.maximum(worst, bits)
         if GROUP == 16:
+            if row_scale == 0:
+                row_scale = tl.maximum(tl.max(largest), later) * (1 / (6 * 448))
+            row_scale = tl.maximum(row_scale, SMALLEST_ROW_SCALE)
+            inverse = tl.div_rn(1.0, row_scale)
             wanted = tl.minimum(largest * inverse * (1 / 6), 448.0)
             coarse = tl.maximum(_as_float(_as_bits(wanted) & 0x7F800000), 2.0**-6) * 2.0**20  # its unit is E4M3's step
             scale = (wanted + coarse) - coarse
@@ -103,11 +102,11 @@ def quantize(
         else:
             stored = tl.maximum((tl.minimum(bits, 0x7F7FFFFF) + 0x3FFFFF >> 23) - 2, 1)
             multiplier = _as_float(254 - stored << 23)
+        at = row * width + groups
         words = tl.join(_nearest_fp4(parts[0], multiplier), _nearest_fp4(parts[1], multiplier))
         if GROUP == 32:
             more = tl.join(_nearest_fp4(parts[2], multiplier), _nearest_fp4(parts[3], multiplier))
             words = tl.join(words, more).permute(0, 2, 1).reshape(GROUPS, 4)
-        at = row * width + groups
         tl.store(codes + at[:, None] * PARTS + tl.arange(0, PARTS)[None, :], words, (groups < width)[:, None])
         tl.store(scales + at, stored.to(tl.uint8), groups < width)
     tl.store(row_scales + row, tl.where(tl.max(worst) < 0x7F800000, row_scale, float("nan")))
