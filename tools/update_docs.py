@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tetrad import dispatch
 from tetrad.bench import cases
 
 ROOT = Path(__file__).parents[1]
@@ -51,11 +52,14 @@ def times(values: list[float] | tuple[float, ...]) -> str:
     return " / ".join(f"{us:.0f}" if us >= 100 else f"{us:.1f}" for us in values)
 
 
+def markdown(head: list[str], *rows: list[str], align: str = "---:") -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (head, ["---"] + [align] * (len(head) - 1), *rows))
+
+
 def table(report: Report, listed: list[cases.Case], **more: Callable[[cases.Case, float], str]) -> str:
     """`more` is further columns, from a case and its time."""
     head = ["Case", "Tetrad µs", "Humming µs", "Speed-up", "GB/s", "TFLOP/s", "Floor µs", "Share of floor"]
-    head += more
-    lines = [head, ["---"] + ["---:"] * (len(head) - 1)]
+    lines = [[*head, *more]]
     for case in listed:
         row = row_of(report, case)
         us = sum(row["us"]["tetrad"])
@@ -63,7 +67,7 @@ def table(report: Report, listed: list[cases.Case], **more: Callable[[cases.Case
         cells += [f"{speed_up(report, case):.2f}x", f"{row['bytes'] / us / 1e3:.0f}", f"{row['flops'] / us / 1e6:.0f}"]
         cells += [times([row["floor_us"]]), f"{row['floor_us'] / us:.0%}"]
         lines.append(cells + [column(case, us) for column in more.values()])
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    return markdown(*lines)
 
 
 def costs(report: Report) -> str:
@@ -106,6 +110,7 @@ def sections(report: Report) -> dict[str, str]:
         "gemm": table(report, cases.GEMM, **{"Chord µs (published, not measured here)": published}),
         "dense": table(report, cases.DENSE, **{"Weight GB/s": weight_rate}),
         "costs": costs(report),
+        "support": markdown(*dispatch.support_table(), align="---"),
     }
 
 
