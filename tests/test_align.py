@@ -57,6 +57,7 @@ def test_every_route_to_one_expert(device):
 
 
 @pytest.mark.parametrize("expert_map", [None, [1, 0, 2**31 - 1, -7]])
+@pytest.mark.thorough
 def test_ids_far_out_of_range(device, expert_map):
     ids = torch.tensor([[4, -2, 2**31 - 1, 2**32 + 1, -(2**32) + 1, 1, 2, 3]], device=device)
     check(ids, 4, 8, expert_map and ints(expert_map, device))

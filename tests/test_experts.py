@@ -89,6 +89,7 @@ def test_clamp_and_range(device, value, limit, expected):
     assert y.tolist() == [[float(torch.tensor(expected).bfloat16())] * 32]
 
 
+@pytest.mark.thorough
 def test_gate_and_up_keep_their_own_scale_range(device):
     (gate, up, down), *inputs = problem(device)
     up.scales.mul_(2.0**-90)
@@ -107,6 +108,7 @@ def test_skipped_slots_give_exact_zeros(device):
 
 
 @pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.thorough
 def test_ids_out_of_range_are_skipped(device, mapped):
     weights, x, _, _ = problem(device, tokens=2)
     ids = torch.tensor([[4, -2, 2**31 - 1, 2**32 + 1], [2**32 + 2, 3, -(2**63), 0]], device=device)
@@ -137,6 +139,7 @@ def test_expert_parallel_ranks_sum_to_the_whole(device, shuffled):
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
+@pytest.mark.thorough
 def test_bad_rows_reach_no_other_row(device, poison):
     weights, x, ids, router_weights = problem(device, tokens=8)
     experts = tetrad.Experts(*weights, limit=7)

@@ -35,6 +35,7 @@ def test_indexed_with_one_row_per_route(device):
     assert_rows(run_indexed(x, tetrad.pack(w), ids, top_k=1), oracle.gemm(x, w, ids))
 
 
+@pytest.mark.thorough
 def test_indexed_follows_vllm_conventions(device):
     """Sentinels, a -1 block in the live part, junk past the count, and a length that is no multiple of block_m."""
     w, x = samples.weight(3, 128, 128, device), samples.rows(8, 128, device=device)
@@ -53,6 +54,7 @@ def test_indexed_skips_whatever_is_out_of_range(device, padded):
     assert_rows(y, oracle.gemm(x, w, ints([1 if padded > 0 else -1, -1, -1, -1], device)))
 
 
+@pytest.mark.thorough
 def test_every_tile_width(device):
     counts = [8 * i - i % 3 for i in range(1, 17)]
     w, x = samples.weight(16, 256, 160, device), samples.rows(sum(counts), 160, device=device)
@@ -94,6 +96,7 @@ def test_contiguous_rows_in_any_order(device):
 
 
 @pytest.mark.parametrize("counts", [[1, 0, 3, 0], [8, 0, 1, 8], [0, 0, 0, 0], [9, -1, 2**31 - 1, 2]])
+@pytest.mark.thorough
 def test_masked_touches_only_live_rows(device, counts):
     w, x, counts = samples.weight(4, 128, 96, device), samples.rows(4, 8, 96, device=device), ints(counts, device)
     experts = samples.masked_experts(counts, 8)

@@ -10,7 +10,7 @@ LEFT_OUT = "torch|PyNvVideoCodec|flashinfer|tilelang|nvidia|nvtx|fastsafetensors
 
 
 def install(*arguments: str) -> None:
-    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", *arguments], check=True)
+    subprocess.run([sys.executable, "-m", "uv", "pip", "install", "--quiet", *arguments], check=True)
 
 
 def main() -> None:
@@ -18,7 +18,7 @@ def main() -> None:
     install("--no-deps", wanted.partition(";")[0])
     importlib.invalidate_caches()
     needs = [each for each in importlib.metadata.requires("vllm") or () if "extra ==" not in each]
-    install("--no-warn-conflicts", *(each for each in needs if not re.match(LEFT_OUT, each)))
+    install(*(each for each in needs if not re.match(LEFT_OUT, each)))
 
 
 if __name__ == "__main__":
