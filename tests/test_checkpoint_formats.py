@@ -312,7 +312,7 @@ GPTQ, MODELOPT, DEEPSEEK = (writers.gptq_v1, "int4_g32_fp16"), (writers.modelopt
 
 
 @pytest.mark.parametrize(
-    ("kind", "suffix", "tensor"),
+    ("written", "suffix", "tensor"),
     [
         *((CT_INT4, suffix, None) for suffix in ("weight_scale", "weight_packed", "weight_zero_point")),
         (CT_INT4, "weight_scale", torch.full((96, 2), math.nan).bfloat16()),
@@ -346,8 +346,8 @@ GPTQ, MODELOPT, DEEPSEEK = (writers.gptq_v1, "int4_g32_fp16"), (writers.modelopt
         (DEEPSEEK, "scale", None),
     ],
 )
-def test_bad_tensors_are_named(tmp_path, kind, suffix, tensor):
-    config, tensors = writers.checkpoint(samples.layer_weights(3, 64, 96, scheme=kind[1]), kind[0])
+def test_bad_tensors_are_named(tmp_path, written, suffix, tensor):
+    config, tensors = writers.checkpoint(samples.layer_weights(3, 64, 96, scheme=written[1]), written[0])
     tensors[f"{EXPERTS}.2.up_proj.{suffix}"] = tensor
     writers.save(tmp_path, config, {name: value for name, value in tensors.items() if value is not None})
     with pytest.raises(ValueError, match=rf"{EXPERTS}\.2\.up_proj\.\w") as refusal:
