@@ -44,12 +44,6 @@ def _binary(self, *operands, binary=Builder.binary_op):
     return Handle(result.data, tl.int1) if result.data.dtype == bool else result
 
 
-def _reduce(self, inputs, reduce=interpreter.ReduceOps.apply_impl):
-    if self.combine_fn.fn.__name__ == "_larger":  # which it would call for each element
-        return self.to_tensor(inputs[0].handle.data.max(self.axis), inputs[0].dtype)
-    return reduce(self, inputs)
-
-
 def _patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
     patch(tensor, scope)
     scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())  # Triton 3.6's fails from NumPy 2.4
@@ -66,7 +60,6 @@ class Interpreter:
             with contextlib.ExitStack() as stack, numpy.errstate(all="ignore"):
                 steps = {"cast_impl": _rounding_cast, "create_dot": _dot, "create_fma": _fma, "binary_op": _binary}
                 stack.enter_context(mock.patch.multiple(Builder, **steps))
-                stack.enter_context(mock.patch.object(interpreter.ReduceOps, "apply_impl", _reduce))
                 stack.enter_context(mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor))
                 stack.enter_context(mock.patch.object(triton.JITFunction, "__call__", _call))
                 stack.callback(interpreter._patch_lang(tl.sum.fn).restore)  # for Triton's own functions

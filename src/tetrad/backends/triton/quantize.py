@@ -10,7 +10,10 @@ from tetrad import inputs
 
 SMALLEST_ROW_SCALE = tl.constexpr(inputs.SMALLEST_ROW_SCALE)
 UNITS = tl.constexpr(2.0**23)  # beside this, a sum is rounded to a whole number, which its low bits then hold
-EIGHT_UNITS = tl.constexpr((0x4B000000 * 0x11111111 + 2**31) % 2**32 - 2**31)  # what its bits add to a word of codes
+UNIT_BITS = tl.constexpr(0x4B000000)
+EIGHT_UNITS = tl.constexpr(
+    (UNIT_BITS.value * 0x11111111 + 2**31) % 2**32 - 2**31
+)  # what its bits add to a word of codes
 
 
 @triton.jit
@@ -24,25 +27,43 @@ def _as_bits(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b, tl.PropagateNan.ALL)
-
-
-@triton.jit
 def _load(row: tl.tensor, vectors: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """[vectors, 8]: each is one thread's."""
-    at = row + vectors[:, None] * 8 + tl.arange(0, 8)[None, :]
-    return tl.load(at, (vectors < count)[:, None], other=0).to(tl.float32)
+    """Words [vectors, 4] of two values each. A vector is one thread's."""
+    at = row.to(tl.pointer_type(tl.uint32)) + vectors[:, None] * 4 + tl.arange(0, 4)[None, :]
+    return tl.load(at, (vectors < count)[:, None], other=0)
 
 
 @triton.jit
-def _nearest_fp4(values: tl.tensor, multiplier: tl.tensor) -> tl.tensor:
-    """A word of codes for each vector. A code grows by 2 per unit up to 2, by 1 up to 4, and then by a half."""
-    size, multiplier = tl.abs(values), multiplier[:, None]
-    code = tl.minimum(tl.fma(size, 2 * multiplier, UNITS), tl.fma(size, multiplier, UNITS + 2))  # ties go to even
-    code = tl.minimum(code, tl.minimum(tl.fma(size, 0.5 * multiplier, UNITS + 4), UNITS + 7))
-    places = 1 << 4 * tl.arange(0, 8)
-    return tl.sum((_as_bits(code) | _as_bits(values) >> 28 & 8) * places[None, :], 1) - EIGHT_UNITS
+def _largest(words: tl.tensor) -> tl.tensor:
+    """Each vector's largest magnitude, in the top 15 bits. Among such integers a NaN is above everything."""
+    return tl.max(tl.maximum(words << 1, words << 17), 1)
+
+
+@triton.jit
+def _widen(bits: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """The low 16 bits, as a value of x's type."""
+    return bits.to(tl.uint16).to(x.dtype.element_ty, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def _code(values: tl.tensor, multiplier: tl.tensor, CLIP: tl.constexpr) -> tl.tensor:
+    """Beside UNITS. A code grows by 2 per unit up to 2, by 1 up to 4, and then by a half. Ties go to even."""
+    size = tl.abs(values)
+    code = tl.minimum(_as_bits(tl.fma(size, 2 * multiplier, UNITS)), _as_bits(tl.fma(size, multiplier, UNITS + 2)))
+    code = tl.minimum(code, _as_bits(tl.fma(size, 0.5 * multiplier, UNITS + 4)))
+    return tl.minimum(code, UNIT_BITS + 7) if CLIP else code
+
+
+@triton.jit
+def _nearest_fp4(words: tl.tensor, x: tl.tensor, multiplier: tl.tensor, CLIP: tl.constexpr) -> tl.tensor:
+    """A word of codes for each vector."""
+    low = _code(_widen(words, x), multiplier[:, None], CLIP)
+    high = _code(_widen(words >> 16, x), multiplier[:, None], CLIP)
+    sizes = tl.sum((low + high * 16) * (1 << 8 * tl.arange(0, 4))[None, :], 1) - EIGHT_UNITS
+    # Two words' signs at a time: those of the low values in bits 3 and 11, and of the high ones 16 bits above.
+    even, odd = (words & 0x80008000).reshape(words.shape[0], 2, 2).split()
+    first, second = ((even >> 12) + (odd >> 4)).split()
+    return sizes + ((first & 0xFFFF | second << 16) + (first >> 16 | second & 0xFFFF0000) * 16).to(tl.int32)
 
 
 @triton.jit
@@ -72,26 +93,26 @@ def quantize(
     row, width = row.to(tl.int64), tl.cdiv(vectors, 32) * (256 // GROUP)  # in groups
     x += row * x_stride * 8
     PARTS: tl.constexpr = GROUP // 8  # vectors in a group
+    CLIP: tl.constexpr = GROUP == 16  # MXFP4's scales are rounded up
+    codes, scales = codes + row * width * PARTS, scales + row * width
 
     # An NVFP4 row's own scale comes from its first groups, which stay in registers, and from a read of any others.
-    row_scale, later = 1.0, 0.0
+    row_scale, row_top, tops = 1.0, tl.zeros([], tl.uint32), tl.zeros([GROUPS], tl.uint32)
     if GROUP == 16:
         row_scale = tl.load(fixed_scale)
-        for first in range(2 * GROUPS, tl.where(row_scale == 0, vectors, 0), 2 * GROUPS):
-            later = tl.maximum(later, tl.max(tl.abs(_load(x, first + tl.arange(0, 2 * GROUPS), vectors))))
+        for first in range(2 * GROUPS, vectors, 2 * GROUPS):
+            row_top = tl.maximum(row_top, tl.max(_largest(_load(x, first + tl.arange(0, 2 * GROUPS), vectors))))
 
-    worst = tl.zeros([GROUPS], tl.int32)
     for first in range(0, width, GROUPS):
-        groups, largest = first + tl.arange(0, GROUPS), tl.zeros([GROUPS], tl.float32)
+        groups, top = first + tl.arange(0, GROUPS), tl.zeros([GROUPS], tl.uint32)
         parts = ()  # type: tuple[tl.tensor, ...]
         for part in tl.static_range(PARTS):
             parts += (_load(x, groups * PARTS + part, vectors),)
-            largest = _larger(largest, tl.reduce(tl.abs(parts[part]), 1, _larger))
-        bits = _as_bits(largest) & 0x7FFFFFFF
-        worst = tl.maximum(worst, bits)
+            top = tl.maximum(top, _largest(parts[part]))
+        largest = _widen(top >> 17, x)
         if GROUP == 16:
-            if row_scale == 0:
-                row_scale = tl.maximum(tl.max(largest), later) * (1 / (6 * 448))
+            row_top = tl.maximum(row_top, tl.max(top))
+            row_scale = tl.where(row_scale == 0, _widen(row_top >> 17, x) * (1 / (6 * 448)), row_scale)
             row_scale = tl.maximum(row_scale, SMALLEST_ROW_SCALE)
             inverse = tl.div_rn(1.0, row_scale)
             wanted = tl.minimum(largest * inverse * (1 / 6), 448.0)
@@ -100,13 +121,14 @@ def quantize(
             stored = _as_bits(scale * 2.0**-120) >> 20
             multiplier = tl.where(scale > 0, tl.div_rn(inverse, tl.maximum(scale, 2.0**-9)), 0)
         else:
-            stored = tl.maximum((tl.minimum(bits, 0x7F7FFFFF) + 0x3FFFFF >> 23) - 2, 1)
+            tops = tl.maximum(tops, top)
+            stored = tl.maximum((tl.minimum(_as_bits(largest), 0x7F7FFFFF) + 0x3FFFFF >> 23) - 2, 1)
             multiplier = _as_float(254 - stored << 23)
-        at = row * width + groups
-        words = tl.join(_nearest_fp4(parts[0], multiplier), _nearest_fp4(parts[1], multiplier))
+        words = tl.join(_nearest_fp4(parts[0], x, multiplier, CLIP), _nearest_fp4(parts[1], x, multiplier, CLIP))
         if GROUP == 32:
-            more = tl.join(_nearest_fp4(parts[2], multiplier), _nearest_fp4(parts[3], multiplier))
+            more = tl.join(_nearest_fp4(parts[2], x, multiplier, CLIP), _nearest_fp4(parts[3], x, multiplier, CLIP))
             words = tl.join(words, more).permute(0, 2, 1).reshape(GROUPS, 4)
-        tl.store(codes + at[:, None] * PARTS + tl.arange(0, PARTS)[None, :], words, (groups < width)[:, None])
-        tl.store(scales + at, stored.to(tl.uint8), groups < width)
-    tl.store(row_scales + row, tl.where(tl.max(worst) < 0x7F800000, row_scale, float("nan")))
+        tl.store(codes + groups[:, None] * PARTS + tl.arange(0, PARTS)[None, :], words, (groups < width)[:, None])
+        tl.store(scales + groups, stored.to(tl.uint8), groups < width)
+    row_top = row_top if GROUP == 16 else tl.max(tops)
+    tl.store(row_scales + row, tl.where(_widen(row_top >> 17, x) < float("inf"), row_scale, float("nan")))
