@@ -20,7 +20,9 @@ TOP_K, INDEXED, MASKED = "top_k", "indexed", "masked"
 # Of a GEMM: without an activation, with one, and without one into rows that are not whole vectors.
 ENDINGS = "plain", "gated", "ungated", "ragged"
 _ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
-_SPANS = 2048, 8192  # values of a row that quantizing holds at once. A longer one idles threads on short rows.
+_SHORT_ROW = 4096
+# (warps, groups in a span, spans held at once), for a short row and for a longer one
+_QUANTIZING = {formats.MXFP4: ((2, 64, 1), (4, 128, 1)), formats.NVFP4: ((2, 64, 2), (4, 128, 4))}
 _CACHE_LOCK = threading.Lock()
 
 
@@ -98,10 +100,11 @@ def quantize(format: str, dtype: torch.dtype, columns: int) -> Program:
     # If Triton knew that the scales are aligned, threads would exchange them to store wider.
     types = {"x": f"*{_ELEMENTS[dtype]}!", "codes": "*i32!", "scales": "*u8", "row_scales": "*fp32"}
     types |= {"fixed_scale": "*fp32", "sorted_ids": "*i32", "live_slots": "*i32"}
-    span, group = _SPANS[columns > 2 * _SPANS[0]], formats.GROUP_SIZES[format][0]
-    options = {"num_warps": span // 1024, "enable_fp_fusion": False}  # fusing would skip roundings that inputs.py makes
-    constants = {"GROUP": group, "GROUPS": span // group}
-    return Program(f"quantize_{format}_{_ELEMENTS[dtype]}_{span}", quantize_source.quantize, types, constants, options)
+    warps, groups, spans = _QUANTIZING[format][columns > _SHORT_ROW]
+    options = {"num_warps": warps, "enable_fp_fusion": False}  # fusing would skip roundings that inputs.py makes
+    constants = {"GROUP": formats.GROUP_SIZES[format][0], "GROUPS": groups, "SPANS": spans}
+    name = f"quantize_{format}_{_ELEMENTS[dtype]}_{groups * spans}"
+    return Program(name, quantize_source.quantize, types, constants, options)
 
 
 def sort(form: str) -> list[Program]:
@@ -122,7 +125,7 @@ def everything(design: Design, schemes: Iterable[Scheme], dtype: torch.dtype) ->
     """All that weights of these schemes can need, with activations of one type."""
     found = [*sort(TOP_K), *sort(INDEXED), *sort(MASKED), combine(dtype)]
     for scheme in schemes:
-        found += [quantize(scheme.format, dtype, span) for span in _SPANS] if scheme.blocks else []
+        found += [quantize(scheme.format, dtype, k) for k in (_SHORT_ROW, 2 * _SHORT_ROW)] if scheme.blocks else []
         kinds = itertools.product(ENDINGS, widths(design, scheme, scheme.blocks))
         found += [gemm(design, scheme, dtype, scheme.blocks, *kind) for kind in kinds]
     return found

@@ -67,6 +67,26 @@ def _nearest_fp4(words: tl.tensor, x: tl.tensor, multiplier: tl.tensor, CLIP: tl
 
 
 @triton.jit
+def _encode(parts: tl.tuple, largest: tl.tensor, x: tl.tensor, inverse: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Groups of two vectors are NVFP4, and `inverse` is that of their row's scale. Gives their words and scales."""
+    if len(parts) == 2:
+        wanted = tl.minimum(largest * inverse * (1 / 6), 448.0)
+        coarse = tl.maximum(_as_float(_as_bits(wanted) & 0x7F800000), 2.0**-6) * 2.0**20  # its unit is E4M3's step
+        scale = (wanted + coarse) - coarse
+        stored = _as_bits(scale * 2.0**-120) >> 20
+        multiplier = tl.where(scale > 0, tl.div_rn(inverse, tl.maximum(scale, 2.0**-9)), 0)
+    else:
+        stored = tl.maximum((tl.minimum(_as_bits(largest), 0x7F7FFFFF) + 0x3FFFFF >> 23) - 2, 1)
+        multiplier = _as_float(254 - stored << 23)
+    CLIP: tl.constexpr = len(parts) == 2  # MXFP4's scales are rounded up
+    words = tl.join(_nearest_fp4(parts[0], x, multiplier, CLIP), _nearest_fp4(parts[1], x, multiplier, CLIP))
+    if len(parts) == 4:
+        more = tl.join(_nearest_fp4(parts[2], x, multiplier, CLIP), _nearest_fp4(parts[3], x, multiplier, CLIP))
+        words = tl.join(words, more).permute(0, 2, 1).reshape(words.shape[0], 4)
+    return words, stored.to(tl.uint8)
+
+
+@triton.jit
 def quantize(
     x: tl.tensor,
     codes: tl.tensor,
@@ -79,7 +99,8 @@ def quantize(
     vectors: tl.tensor,
     x_stride: tl.tensor,
     GROUP: tl.constexpr,
-    GROUPS: tl.constexpr,  # at a time. Each is one thread's, so that threads exchange nothing.
+    GROUPS: tl.constexpr,  # in a span. Each is one thread's, so that threads exchange nothing.
+    SPANS: tl.constexpr,  # held at a time
 ) -> None:
     """If `routes` is 0, every row; otherwise only those of the sorted routes, because the others hold nothing.
 
@@ -93,42 +114,34 @@ def quantize(
     row, width = row.to(tl.int64), tl.cdiv(vectors, 32) * (256 // GROUP)  # in groups
     x += row * x_stride * 8
     PARTS: tl.constexpr = GROUP // 8  # vectors in a group
-    CLIP: tl.constexpr = GROUP == 16  # MXFP4's scales are rounded up
     codes, scales = codes + row * width * PARTS, scales + row * width
 
-    # An NVFP4 row's own scale comes from its first groups, which stay in registers, and from a read of any others.
-    row_scale, row_top, tops = 1.0, tl.zeros([], tl.uint32), tl.zeros([GROUPS], tl.uint32)
+    # An NVFP4 row's own scale comes from its first spans, which stay in registers, and from a read of any others.
+    row_scale, inverse, row_top, tops = 1.0, 1.0, tl.zeros([], tl.uint32), tl.zeros([GROUPS], tl.uint32)
     if GROUP == 16:
         row_scale = tl.load(fixed_scale)
-        for first in range(2 * GROUPS, vectors, 2 * GROUPS):
-            row_top = tl.maximum(row_top, tl.max(_largest(_load(x, first + tl.arange(0, 2 * GROUPS), vectors))))
+        for first in range(2 * GROUPS * SPANS, vectors, 2 * GROUPS):
+            tops = tl.maximum(tops, tl.max(_largest(_load(x, first + tl.arange(0, 2 * GROUPS), vectors))))
 
-    for first in range(0, width, GROUPS):
-        groups, top = first + tl.arange(0, GROUPS), tl.zeros([GROUPS], tl.uint32)
-        parts = ()  # type: tuple[tl.tensor, ...]
-        for part in tl.static_range(PARTS):
-            parts += (_load(x, groups * PARTS + part, vectors),)
-            top = tl.maximum(top, _largest(parts[part]))
-        largest = _widen(top >> 17, x)
+    for first in range(0, width, GROUPS * SPANS):
+        held = ()  # type: tuple[tuple[tuple[tl.tensor, ...], tl.tensor], ...]
+        for span in tl.static_range(SPANS):
+            parts, top = (), tl.zeros([GROUPS], tl.uint32)  # type: tuple[tl.tensor, ...], tl.tensor
+            for part in tl.static_range(PARTS):
+                parts += (_load(x, (first + span * GROUPS + tl.arange(0, GROUPS)) * PARTS + part, vectors),)
+                top = tl.maximum(top, _largest(parts[part]))
+            held, tops = held + ((parts, top),), tl.maximum(tops, top)  # noqa: RUF005 (Triton has no unpacking)
         if GROUP == 16:
-            row_top = tl.maximum(row_top, tl.max(top))
+            row_top = tl.max(tops)
             row_scale = tl.where(row_scale == 0, _widen(row_top >> 17, x) * (1 / (6 * 448)), row_scale)
             row_scale = tl.maximum(row_scale, SMALLEST_ROW_SCALE)
             inverse = tl.div_rn(1.0, row_scale)
-            wanted = tl.minimum(largest * inverse * (1 / 6), 448.0)
-            coarse = tl.maximum(_as_float(_as_bits(wanted) & 0x7F800000), 2.0**-6) * 2.0**20  # its unit is E4M3's step
-            scale = (wanted + coarse) - coarse
-            stored = _as_bits(scale * 2.0**-120) >> 20
-            multiplier = tl.where(scale > 0, tl.div_rn(inverse, tl.maximum(scale, 2.0**-9)), 0)
-        else:
-            tops = tl.maximum(tops, top)
-            stored = tl.maximum((tl.minimum(_as_bits(largest), 0x7F7FFFFF) + 0x3FFFFF >> 23) - 2, 1)
-            multiplier = _as_float(254 - stored << 23)
-        words = tl.join(_nearest_fp4(parts[0], x, multiplier, CLIP), _nearest_fp4(parts[1], x, multiplier, CLIP))
-        if GROUP == 32:
-            more = tl.join(_nearest_fp4(parts[2], x, multiplier, CLIP), _nearest_fp4(parts[3], x, multiplier, CLIP))
-            words = tl.join(words, more).permute(0, 2, 1).reshape(GROUPS, 4)
-        tl.store(codes + groups[:, None] * PARTS + tl.arange(0, PARTS)[None, :], words, (groups < width)[:, None])
-        tl.store(scales + groups, stored.to(tl.uint8), groups < width)
+        for span in tl.static_range(SPANS):
+            if first + span * GROUPS < width:
+                groups = first + span * GROUPS + tl.arange(0, GROUPS)
+                words, stored = _encode(held[span][0], _widen(held[span][1] >> 17, x), x, inverse)
+                at = codes + groups[:, None] * PARTS + tl.arange(0, PARTS)[None, :]
+                tl.store(at, words, (groups < width)[:, None])
+                tl.store(scales + groups, stored, groups < width)
     row_top = row_top if GROUP == 16 else tl.max(tops)
     tl.store(row_scales + row, tl.where(_widen(row_top >> 17, x) < float("inf"), row_scale, float("nan")))
