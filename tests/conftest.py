@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from tetrad import dispatch, repeats
 from tetrad.backends.cuda import designs
+from tetrad.inputs import FP4_FORMATS
 from tetrad.target import Target, default_device
 
 import samples
@@ -83,7 +84,9 @@ def use_backend(request, monkeypatch):
             backend = request.getfixturevalue("emulators")(designs.mma(like) if like else designs.WGMMA).backend(
                 sms or 6
             )
-            monkeypatch.setattr(dispatch, "backend", lambda device, fp4: _BACKEND(device, fp4) if fp4 else backend)
+            monkeypatch.setattr(
+                dispatch, "backend", lambda at, format: _BACKEND(at, format) if format in FP4_FORMATS else backend
+            )
         elif family == "interpreted":
             pytest.importorskip("triton")
             backend = importlib.import_module("interpreter").backend(like)

@@ -27,7 +27,7 @@ def rng(seed, device="cpu"):
 
 def weight(experts, n, k, device="cpu", seed=0, scheme="int4_g32"):
     """Scales of either sign where the format has one, sized so that unit inputs give outputs near 1."""
-    source, (format, group, has_zeros, fp16, _) = rng(seed, device), SCHEMES[scheme]
+    source, (format, group, has_zeros, fp16, *_) = rng(seed, device), SCHEMES[scheme]
     codes = torch.randint(256, (experts, n, k // 2), dtype=torch.uint8, **source)
     scales = torch.randn(experts, n, k // (group or k), **source) / (4.6 * k**0.5)
     if format == "mxfp4":

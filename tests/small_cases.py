@@ -7,6 +7,7 @@ from tetrad import dispatch, repeats
 from tetrad.backends.cuda import tiling
 from tetrad.backends.cuda.launchers import Cuda
 from tetrad.formats import SCHEMES
+from tetrad.target import Target
 
 import oracle
 import samples
@@ -51,6 +52,13 @@ for format in "mxfp4", "nvfp4":
     experts = tetrad.Experts(*samples.layer_weights(2, 288, 96, scheme=format), input_format=format).cuda()
     experts(*gpu(samples.rows(9, 288), *samples.routing(9, 2, 2)))
     experts.masked(*gpu(samples.rows(2, 5, 288), samples.ints([5, 1])))
+
+for scheme in ("int4_g32", "mxfp4") * (dispatch.choose(Target.of(x.device)).name == "wgmma"):
+    weights, fp8 = samples.layer_weights(2, 2080, 96, scheme=scheme), {"input_format": "fp8"}
+    experts, (x, scales) = tetrad.Experts(*weights, **fp8).cuda(), gpu(samples.rows(70, 2080), torch.ones(2, 35, 17))
+    experts(x, *gpu(*samples.routing(70, 2, 2)))
+    experts.masked(x.view(2, 35, -1).to(torch.float8_e4m3fn), samples.ints([35, 1], "cuda"), x_scale=scales)
+    tetrad.grouped_contiguous(x, tetrad.pack(weights[0]).to("cuda"), samples.ints([1] * 70, "cuda"), **fp8)
 
 torch.cuda.synchronize()
 print("all cases ran")

@@ -14,7 +14,7 @@ from tetrad import cache, cli
 from tetrad.backends.cuda import compiler, programs
 from tetrad.backends.cuda.designs import WGMMA
 from tetrad.bench import floors
-from tetrad.formats import SCHEMES, Scheme
+from tetrad.formats import ALL_SCHEMES, SCHEMES, Scheme
 
 import samples
 
@@ -25,6 +25,7 @@ except compiler.CompileError as error:
         raise
     pytest.skip(str(error), allow_module_level=True)
 
+FP8_SCHEMES = "int4_g32", "mxfp4_w4a8"
 TOY = compiler.Program("toy", 'extern "C" __global__ void toy(int* p) { *p = 1; }')
 
 
@@ -39,7 +40,9 @@ def assert_clean(program):
     memory = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", binary.log)
     assert binary.cubin.startswith(b"\x7fELF") and set(memory) == {"0"}, binary.log
     assert not re.search(r"C75\d\d|serialized|warning", binary.log), binary.log
-    assert program.name in ("routing", "read") or "Used 168 registers" in binary.log  # what setmaxnreg shares out
+    assert (
+        program.name in ("routing", "read", "quantize") or "Used 168 registers" in binary.log
+    )  # what setmaxnreg shares out
     return binary
 
 
@@ -53,8 +56,9 @@ def test_every_int4_program_compiles_without_spills_or_serialised_wgmma(folder, 
 
 def test_every_decode_compiles_as_cleanly(folder):
     layers = [programs.layer(WGMMA, SCHEMES[scheme], dtype, "silu", True) for scheme, dtype in samples.COVERING[1:]]
+    layers += [programs.layer(WGMMA, ALL_SCHEMES[name], torch.bfloat16, "silu", True, True) for name in FP8_SCHEMES]
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(assert_clean, layers))
+        list(pool.map(assert_clean, [*layers, programs.quantize(WGMMA)]))
 
 
 @pytest.mark.gpu
@@ -64,6 +68,8 @@ def test_every_format_compiles_as_cleanly(scheme, dtype):
     kind = WGMMA, SCHEMES[scheme], dtype
     for program in programs.gemm(*kind), programs.dense(*kind), programs.layer(*kind, "silu", True):
         assert_clean(program)
+    if scheme != "nvfp4":
+        assert_clean(programs.gemm(*kind, True)), assert_clean(programs.layer(*kind, "silu", True, True))
 
 
 def test_compile_takes_formats_a_dtype_and_an_activation(folder, monkeypatch, capsys):
@@ -74,6 +80,20 @@ def test_compile_takes_formats_a_dtype_and_an_activation(folder, monkeypatch, ca
         f"{kind}_{scheme}_f16" for kind in ("gemm", "dense", "layer_situ") for scheme in ("nvfp4", "int4_row_zeros")
     }
     assert set(re.findall(r"(\w+): compiled", capsys.readouterr().out)) == {"routing", *names}
+
+
+def test_compile_for_fp8_activations(folder, monkeypatch, capsys):
+    monkeypatch.setattr(compiler, "_compile", lambda *_: compiler.Binary(b"", "", cached=False))
+    arguments = ["compile", "--input-format", "fp8", "--activation", "silu"]
+    assert cli.main([*arguments, "--format", "int4_g32", "--format", "mxfp4_w4a8"]) == 0
+    kinds = "gemm", "dense", "layer_silu", "layer_silu_ungated"
+    names = {f"{kind}_{scheme}_bf16_fp8" for kind in kinds for scheme in FP8_SCHEMES}
+    assert set(re.findall(r"(\w+): compiled", capsys.readouterr().out)) == {"routing", "quantize", *names}
+    for more, message in (
+        (["--format", "nvfp4"], "but --format is nvfp4"),
+        (["--arch", "sm_100"], "only for --arch sm_90"),
+    ):
+        assert cli.main([*arguments, *more]) == 1 and message in capsys.readouterr().err
 
 
 def test_the_key_covers_source_headers_and_architecture(folder):

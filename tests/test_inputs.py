@@ -16,7 +16,7 @@ from oracle import assert_rows, assert_same_bits
 from samples import ints
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(emulate|by hand)")
-FORMATS = pytest.mark.parametrize("format", inputs.FORMATS)
+FORMATS = pytest.mark.parametrize("format", inputs.FP4_FORMATS)
 BOTH_TYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 GRID = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
 

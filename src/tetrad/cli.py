@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import tetrad
-from tetrad import activations, cache, dispatch, formats, routing
+from tetrad import activations, cache, dispatch, formats, inputs, routing
 from tetrad.backends.cuda import compiler, designs, programs
 from tetrad.bench import command
 from tetrad.bench.runner import WrongResultError
@@ -43,6 +43,7 @@ def main(argv: list[str] | None = None) -> int:
         help="as a layer prints it: int4_g32, mxfp4, nvfp4_w4a4, int4_g128_zeros_fp16, ...; may be repeated",
     )
     build.add_argument("--dtype", choices=_DTYPES, default="bfloat16", help="of the activations (default: bfloat16)")
+    build.add_argument("--input-format", choices=[formats.FP8], help="the kernels for FP8 activations instead")
     build.set_defaults(run=_compile)
 
     args = parser.parse_args(argv)
@@ -62,7 +63,7 @@ def _info(_: argparse.Namespace) -> None:
         print("NVRTC: not found; the CUDA backends and `tetrad compile` need it")
     print(f"Triton: {_triton_version() or 'not found; AMD GPUs and FP4 activations need it'}")
     print(f"Kernel cache: {cache.folder() or 'none'} (TETRAD_CACHE_DIR overrides it)")
-    print("Runs: INT4, MXFP4 and NVFP4 weights, with BF16, FP16 or FP4 activations")
+    print("Runs: INT4, MXFP4 and NVFP4 weights, with BF16, FP16, FP8 or FP4 activations")
     print(f"Limits: {routing.MAX_EXPERTS} experts, top-k {routing.MAX_TOP_K}, {routing.MAX_ROUTES} routed rows a call")
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     if not gpus:
@@ -75,7 +76,9 @@ def _info(_: argparse.Namespace) -> None:
                 print(f"  runs {entry.name}: {entry.summary}")
                 break
             print(f"  not {entry.name}: {reason}")
-        print(f"  with input_format, runs {dispatch.choose(target, formats.NVFP4).name}")
+        print(f"  with FP4 activations, runs {dispatch.choose(target, formats.NVFP4).name}")
+        fp8 = dispatch.choose(target, formats.FP8).name
+        print(f"  with FP8 activations, {'has no kernel' if target.sms and fp8 == 'pytorch' else f'runs {fp8}'}")
         if target.sms and target.arch not in CHIPS:
             print("  Tetrad has never run on this architecture, or been compiled for it. `tetrad bench` checks it.")
     print("\nKnown chips")
@@ -96,7 +99,10 @@ def _compile(args: argparse.Namespace) -> None:
     names = args.format or [formats.Scheme().name, *(f"{format}_w4a4" for format in CHIPS[arch].fp4_formats)]
     by_backend: dict[str, list[formats.Scheme]] = {}
     for scheme in (formats.ALL_SCHEMES[name] for name in dict.fromkeys(names)):
-        entry = dispatch.choose(Target(arch, arch), scheme.format if scheme.blocks else None)
+        inputs.check_format(input_format := scheme.input_format or args.input_format, scheme.format, "--format")
+        entry = dispatch.choose(Target(arch, arch), input_format)
+        if input_format == formats.FP8 and entry.name != "wgmma":
+            raise ValueError(f"FP8 activations have kernels only for --arch sm_90, not for {arch}")
         by_backend.setdefault(entry.name, []).append(scheme)
     if "pytorch" in by_backend:
         raise ValueError(
@@ -130,7 +136,7 @@ def _cuda_builds(
     def build(program: compiler.Program) -> bool:
         return compiler.build(program, design.compiler_arch(arch)).cached
 
-    wanted = programs.everything(design, schemes, _DTYPES[args.dtype], args.activation)
+    wanted = programs.everything(design, schemes, _DTYPES[args.dtype], args.activation, bool(args.input_format))
     return {program.name: functools.partial(build, program) for program in wanted}
 
 

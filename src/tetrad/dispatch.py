@@ -12,6 +12,7 @@ import torch
 
 from tetrad import inputs, repeats
 from tetrad.backends import Backend
+from tetrad.formats import FP8
 from tetrad.target import CHIPS, Target, chip
 
 MEASURED, RUN, COMPILED = "measured", "run on another chip", "compiled only"
@@ -34,7 +35,8 @@ def _cuda_refusal(wgmma: bool, target: Target, input_format: str | None) -> str 
         return f"it needs a Hopper GPU (sm_90), and this is {target.arch}"
     if not (target.arch in CHIPS and target.arch.startswith("sm_")):
         return f"it needs a known NVIDIA GPU from Ampere on, and this is {target.arch}"
-    return input_format and "it takes only 16-bit activations"
+    takes = (None, FP8) if wgmma else (None,)
+    return None if input_format in takes else f"it does not take {input_format} activations"
 
 
 def _load_cuda(wgmma: bool, device: torch.device, target: Target, like: str, _: str | None) -> Backend:
@@ -48,7 +50,9 @@ def _load_cuda(wgmma: bool, device: torch.device, target: Target, like: str, _: 
     return Cuda(Device(device.index, design.compiler_arch(target.arch), design.bulk), design, target.sms)
 
 
-def _triton_refusal(target: Target, _: str | None) -> str | None:
+def _triton_refusal(target: Target, input_format: str | None) -> str | None:
+    if input_format == FP8:
+        return f"it does not take {input_format} activations"
     if not target.arch.startswith(("sm_", "gfx", "xpu")):
         return f"it needs an NVIDIA, AMD or Intel GPU, and this is {target.arch}"
     return "it needs BF16 tensor cores (sm_80)" if target.arch.startswith("sm_") and int(target.arch[3:]) < 80 else None
@@ -111,7 +115,13 @@ def choose(target: Target, input_format: str | None = None) -> Entry:
 @functools.cache
 def backend(device: torch.device, input_format: str | None) -> Backend:
     target = Target.of(device)
-    return choose(target, input_format).load(device, target, _forced(target)[1], input_format)
+    entry, (wanted, like) = choose(target, input_format), _forced(target)
+    if input_format == FP8 and target.arch != "cpu" and entry is TABLE[-1] is not wanted:
+        raise ValueError(
+            f"input_format 'fp8' needs the wgmma backend, but {refusal(TABLE[0], target)}. Leave it out, or set "
+            "TETRAD_BACKEND=pytorch for the same results, slowly."
+        )
+    return entry.load(device, target, like, input_format)
 
 
 def _forced(target: Target) -> tuple[Entry | None, str]:
@@ -164,6 +174,7 @@ def support_table() -> list[list[str]]:
         return f"{entry.name}{', emulated' * bool(input_format)}: {MEASURED if arch == _OWN_CHIP else RUN}"
 
     rows = [
-        [facts.products, arch, *(cell(arch, each) for each in (None, *inputs.FORMATS))] for arch, facts in CHIPS.items()
+        [facts.products, arch, *(cell(arch, each) for each in (None, *inputs.FP4_FORMATS))]
+        for arch, facts in CHIPS.items()
     ]
     return [["Chip", "Architecture", "BF16 and FP16", "MXFP4 x MXFP4", "NVFP4 x NVFP4"], *rows]

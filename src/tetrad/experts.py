@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tetrad import activations, checks, ops, packing
 from tetrad.backends import Layer
-from tetrad.formats import ACTIVATION_DTYPES
+from tetrad.formats import ACTIVATION_DTYPES, FP8
 from tetrad.layers import LayerRunner
 from tetrad.packing import Matrix, PackedWeight
 from tetrad.weights import FLOATS, QuantizedWeight
@@ -24,7 +24,8 @@ class Experts(torch.nn.Module):
         gate, up: [E, I, H]. `gate` is None for an ungated layer, which computes down(activation(up(x))).
         down: [E, H, I]. All three have one format and one type of scales.
         activation: "silu", "gelu", "gelu_tanh", "relu2", "gpt_oss_swiglu" or "situ".
-        input_format: "mxfp4" or "nvfp4", for weights of that format: x and the intermediate are quantized to it.
+        input_format: x and the intermediate are quantized to it. "fp8" is for INT4 and MXFP4 weights, and "mxfp4" and
+            "nvfp4" for weights of that format.
         batch_invariant: a token's bits are the same in any batch, at any position. Small batches get slower.
         limit: first cap the gate at `limit`, and clip up to [-limit, limit].
         alpha, beta: the constants of "gpt_oss_swiglu" (1.702 and 1) or "situ" (4 and 25).
@@ -78,7 +79,7 @@ class Experts(torch.nn.Module):
         self._dtypes = ACTIVATION_DTYPES if dtype is None else (dtype,)
         biases, gathered = (packed[0].has_bias, packed[1].has_bias), 0 if input_columns is None else up.shape[2]
         sizes = self.num_experts, self.hidden_size, self.intermediate_size
-        self._layer = Layer(*sizes, *biases, bool(batch_invariant), function, scheme, gathered)
+        self._layer = Layer(*sizes, *biases, bool(batch_invariant), function, scheme, gathered, input_format == FP8)
         self._write(gemms, packed)
         self.register_buffer("gate_up", packed[0].data, persistent=False)
         self.register_buffer("down", packed[1].data, persistent=False)
@@ -105,22 +106,28 @@ class Experts(torch.nn.Module):
         topk_weights: Tensor,
         expert_map: Tensor | None = None,
         out: Tensor | None = None,
+        *,
+        x_scale: Tensor | None = None,
     ) -> Tensor:
         """x [T, H] -> [T, H], with int32 or int64 `topk_ids` and `topk_weights` of shape [T, top_k].
 
         `expert_map` is int32 [global experts], holding each one's local slot or -1. A route whose expert is
         negative, too large or not local is skipped, and a token with no other route gives zeros. `out` may be `x`.
+        With `input_format="fp8"`, x may be float8_e4m3fn, with an FP32 `x_scale` for each 128 columns.
         """
         expert_map = self._buffers["expert_map"] if expert_map is None else expert_map
-        return self._run(False, x, topk_ids, topk_weights, expert_map, out)
+        return self._run(False, x, topk_ids, topk_weights, expert_map, out, x_scale)
 
-    def masked(self, x: Tensor, counts: Tensor, out: Tensor | None = None) -> Tensor:
+    def masked(self, x: Tensor, counts: Tensor, out: Tensor | None = None, *, x_scale: Tensor | None = None) -> Tensor:
         """x [E, capacity, H] -> [E, capacity, H], unweighted. Rows past `counts[e]` are neither read nor written."""
-        return self._run(True, x, counts, None, None, out)
+        return self._run(True, x, counts, None, None, out, x_scale)
 
-    def _run(self, masked: bool, x: Tensor, ids: Tensor, weights: Any, expert_map: Any, out: Tensor | None) -> Tensor:
+    def _run(
+        self, masked: bool, x: Tensor, ids: Tensor, weights: Any, expert_map: Any, out: Any, x_scale: Any
+    ) -> Tensor:
         own: dict[str, Any] = self._buffers  # attribute access goes through Module.__getattr__, which is slow
-        return self._runner(masked, x, own["gate_up"], own["down"], ids, weights, expert_map, out, own["input_columns"])
+        gate_up, down, columns = own["gate_up"], own["down"], own["input_columns"]
+        return self._runner(masked, x, gate_up, down, ids, weights, expert_map, out, columns, None, x_scale)
 
     def reload(
         self,
@@ -142,7 +149,7 @@ class Experts(torch.nn.Module):
             if w.shape != shape:
                 raise ValueError(f"{name} must have this layer's shape {list(shape)}, got {list(w.shape)}")
         given = packing.choose_scheme([*gemms[0], *gemms[1]], None)
-        if given != scheme._replace(blocks=False):
+        if given != scheme._replace(blocks=False, tables=False):
             raise ValueError(f"gate, up and down are {given.name}, but this layer holds {scheme.name}")
         if (gate is not None) != self._layer.activation.gated:
             raise ValueError("gate must be None exactly if the layer was built without one")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 INT4, MXFP4, NVFP4 = "int4", "mxfp4", "nvfp4"
+FP8 = "fp8"  # only of activations
 GROUP_SIZES = {INT4: (32, 64, 128), MXFP4: (32,), NVFP4: (16,)}  # INT4 may also have one scale for a whole row
 SCALE_DTYPES = {INT4: (torch.bfloat16, torch.float16), MXFP4: (torch.uint8,), NVFP4: (torch.float8_e4m3fn,)}
 ACTIVATION_DTYPES = (torch.bfloat16, torch.float16)
@@ -24,14 +25,20 @@ class Scheme(NamedTuple):
     zeros: bool = False
     fp16_scales: bool = False
     blocks: bool = False  # in the order of the FP4 x FP4 instructions, not of the 16-bit ones
+    tables: bool = False  # MXFP4 in the order that FP8 activations decode fastest, and that only they can use
 
     @property
     def name(self) -> str:
         if self.format != INT4:
-            return f"{self.format}_w4a4" if self.blocks else self.format
+            return f"{self.format}_w4a4" if self.blocks else f"{self.format}_w4a8" if self.tables else self.format
         # torch.compile may make the group symbolic. It can compare that, but not format it.
         group = next((f"g{size}" for size in GROUP_SIZES[INT4] if size == self.group), "row")
         return f"int4_{group}{'_zeros' if self.zeros else ''}{'_fp16' if self.fp16_scales else ''}"
+
+    @property
+    def input_format(self) -> str | None:
+        """The only one that this order serves, if there is one."""
+        return self.format if self.blocks else FP8 if self.tables else None
 
     @property
     def scale_dtype(self) -> torch.dtype:
@@ -52,6 +59,7 @@ SCHEMES = {
     )
 }
 ALL_SCHEMES = SCHEMES | {f"{name}_w4a4": SCHEMES[name]._replace(blocks=True) for name in (MXFP4, NVFP4)}
+ALL_SCHEMES["mxfp4_w4a8"] = SCHEMES[MXFP4]._replace(tables=True)
 
 
 def check_format(format: str, name: str = "format") -> None:

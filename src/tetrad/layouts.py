@@ -128,7 +128,9 @@ def to_pieces(scheme: Scheme, codes: Tensor, scales: Tensor, zeros: Tensor | Non
         return torch.cat(parts, dim=-1).unflatten(-1, (2, -1))
     codes, groups = padded(codes, PIECE_COLUMNS // 2), PIECE_COLUMNS // (scheme.group or PIECE_COLUMNS)
     parts = [CODES.pack(torch.stack(_transpose_nibbles(codes[:, 0::2], codes[:, 1::2]), dim=-1), panels, depth)]
-    if scheme.format != INT4:
+    if scheme.tables:
+        parts = [fp4_words.pack_for_tables(parts[0]), BYTE_SCALES.pack(padded(scales, groups), panels, depth)]
+    elif scheme.format != INT4:
         scale_bytes = BYTE_SCALES.pack(padded(scales, groups), panels, depth)
         parts = [fp4_words.pack(parts[0]), _rotate_words(scale_bytes, _SCALE_ROTATION[scheme.format])]
     elif scheme.group != WHOLE_ROW:
@@ -149,7 +151,9 @@ def from_pieces(scheme: Scheme, pieces: Tensor, n: int, k: int) -> tuple[Tensor,
         )
         return codes[:, :n, : k // 2], scales[:, :n, :groups], None
     codes, scales, zero_pairs = pieces.split(list(_piece_parts(scheme)), dim=-1)
-    if scheme.format != INT4:
+    if scheme.tables:
+        codes, scales = fp4_words.unpack_from_tables(codes), BYTE_SCALES.unpack(scales).reshape(shape)
+    elif scheme.format != INT4:
         codes = fp4_words.unpack(codes)
         scales = BYTE_SCALES.unpack(_rotate_words(scales, 32 - _SCALE_ROTATION[scheme.format])).reshape(shape)
     elif scheme.group != WHOLE_ROW:

@@ -4,6 +4,7 @@ What depends on addresses and strides is settled here, because torch.compile doe
 Plain eager calls skip the operators, whose dispatch would double their host time.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tetrad import dispatch
+from tetrad import dispatch, inputs
 from tetrad.activations import Activation
 from tetrad.backends import Gemm, Layer
-from tetrad.formats import ALL_SCHEMES
+from tetrad.formats import ALL_SCHEMES, FP8
 from tetrad.repeats import Repeat
 from tetrad.routing import MAX_INPUT_BYTES, TopK
 
@@ -35,13 +36,16 @@ def run_align(
     dispatch.backend(topk_ids.device, None).align(top_k, num_experts, block_m, sorted_ids, expert_ids, padded)
 
 
-def run_gemm(gemm: Gemm, x: Tensor, data: Tensor, routing: Sequence[Tensor], out: Tensor) -> Repeat | None:
+def run_gemm(
+    gemm: Gemm, x: Tensor, data: Tensor, routing: Sequence[Tensor], out: Tensor, x_scale: Tensor | None = None
+) -> Repeat | None:
     if not out.numel():
         return None
     rows, out_rows = _operands(x, out)
+    _check_span("x", len(rows) * _row_bytes(gemm.k, gemm.input_format))
     used = rows, data.contiguous(), *(tensor.contiguous() for tensor in routing), out_rows
     call = dispatch.backend(x.device, gemm.input_format).gemm(gemm, rows, used[2:-1], out_rows)
-    return _run(_kept_apart(call, rows, out_rows), (x, data, *routing, out), used)
+    return _run(_kept_apart(call, rows, out_rows), (x, data, *routing, out), used, x_scale)
 
 
 def run_layer(
@@ -55,12 +59,18 @@ def run_layer(
     out: Tensor,
     input_columns: Tensor | None = None,
     workspace: Tensor | None = None,
+    x_scale: Tensor | None = None,
 ) -> Repeat | None:
     if not out.numel():
         return None
     top_k = None if topk_weights is None else TopK(ids_or_counts, expert_map)
-    rows, out_rows = _operands(x if input_columns is None else _gathered(x, input_columns, top_k), out)
-    _check_span("the intermediate that x makes", (top_k.ids.numel() if top_k else len(rows)) * layer.intermediate * 2)
+    rows = x
+    if input_columns is not None:
+        rows, x_scale = _gathered(inputs.from_fp8(x, x_scale, out.dtype), input_columns, top_k), None
+    rows, out_rows = _operands(rows, out)
+    routes = top_k.ids.numel() if top_k else len(rows)
+    _check_span("x", len(rows) * _row_bytes(rows.shape[1], layer.input_format))
+    _check_span("the intermediate that x makes", routes * _row_bytes(layer.intermediate, layer.input_format))
     backend = dispatch.backend(x.device, layer.input_format)
     if workspace is not None:
         needed = backend.workspace_bytes(layer, len(out_rows), top_k.ids.shape[1] if top_k else None)
@@ -70,7 +80,7 @@ def run_layer(
     call = call if top_k else _kept_apart(call, rows, out_rows)
     weights = None if topk_weights is None else topk_weights.float().contiguous()
     used = rows, gate_up, down, ids_or_counts.contiguous(), weights, _contiguous(expert_map), workspace, out_rows
-    return _run(call, (x, gate_up, down, ids_or_counts, topk_weights, expert_map, workspace, out), used)
+    return _run(call, (x, gate_up, down, ids_or_counts, topk_weights, expert_map, workspace, out), used, x_scale)
 
 
 def _check_workspace(workspace: Tensor, size: int, device: torch.device) -> None:
@@ -98,9 +108,13 @@ def _gathered(x: Tensor, columns: Tensor, top_k: TopK | None) -> Tensor:
     return rows
 
 
-def _run(call: Repeat, given: Sequence[Any], used: Sequence[Any]) -> Repeat | None:
+def with_scale(call: Repeat, x_scale: Tensor | None) -> Repeat:
+    return call if x_scale is None else functools.partial(call, x_scale=x_scale)
+
+
+def _run(call: Repeat, given: Sequence[Any], used: Sequence[Any], x_scale: Tensor | None) -> Repeat | None:
     """Makes the call. If no argument had to be copied, returns it for use on other tensors just like the given ones."""
-    call(*used)
+    with_scale(call, x_scale)(*used)
     return call if all(a is b or a.data_ptr() == b.data_ptr() for a, b in zip(given, used, strict=True)) else None
 
 
@@ -128,14 +142,19 @@ def _matrix(rows: Tensor) -> Tensor:
 def _has_aligned_rows(matrix: Tensor) -> bool:
     rows, columns = matrix.shape
     row_stride, column_stride = matrix.stride()
-    elements = math.gcd(columns, 8)
+    size = matrix.element_size()
+    elements = math.gcd(columns, 16 // size)
     spaced = rows == 1 or (row_stride % elements == 0 and columns <= row_stride)
     dense = column_stride == 1 or columns == 1
-    return dense and spaced and row_stride < _MAX_STRIDE and matrix.data_ptr() % (2 * elements) == 0
+    return dense and spaced and row_stride < _MAX_STRIDE and matrix.data_ptr() % (size * elements) == 0
 
 
 def _span(matrix: Tensor) -> int:
-    return 2 * ((matrix.shape[0] - 1) * matrix.stride(0) + matrix.shape[1])
+    return matrix.element_size() * ((matrix.shape[0] - 1) * matrix.stride(0) + matrix.shape[1])
+
+
+def _row_bytes(columns: int, input_format: str | None) -> int:
+    return inputs.fp8_row_bytes(columns) if input_format == FP8 else 2 * columns
 
 
 def _check_span(name: str, size: int) -> None:
@@ -146,10 +165,10 @@ def _check_span(name: str, size: int) -> None:
 def _kept_apart(call: Repeat, x: Tensor, out: Tensor) -> Repeat:
     x_span, out_span = _span(x), _span(out)
 
-    def checked(*tensors: Tensor) -> None:
+    def checked(*tensors: Tensor, **scale: Tensor) -> None:
         if -out_span < tensors[-1].data_ptr() - tensors[0].data_ptr() < x_span:
             raise ValueError("out overlaps x, and would be overwritten while x is still being read")
-        call(*tensors)
+        call(*tensors, **scale)
 
     return checked
 
@@ -182,9 +201,11 @@ def gemm(
     invariant: bool,
     scheme: str = "int4_g32",
     input_format: str | None = None,
+    x_scale: Tensor | None = None,
 ) -> None:
     sizes = data.shape[0], out.shape[-1], x.shape[-1]
-    run_gemm(Gemm(form, top_k, block_m, invariant, *sizes, ALL_SCHEMES[scheme], input_format), x, data, routing, out)
+    facts = Gemm(form, top_k, block_m, invariant, *sizes, ALL_SCHEMES[scheme], input_format)
+    run_gemm(facts, x, data, routing, out, x_scale)
 
 
 @_operator("experts", "out")
@@ -207,8 +228,10 @@ def experts(
     beta: float,
     scheme: str = "int4_g32",
     input_columns: Tensor | None = None,
+    fp8: bool = False,
+    x_scale: Tensor | None = None,
 ) -> None:
     function = Activation(activation, gated, limit, alpha, beta)
     sizes, gathered = (down.shape[0], x.shape[-1], intermediate), 0 if input_columns is None else input_columns.shape[1]
-    layer = Layer(*sizes, gate_up_bias, down_bias, invariant, function, ALL_SCHEMES[scheme], gathered)
-    run_layer(layer, x, gate_up, down, ids_or_counts, topk_weights, expert_map, out, input_columns)
+    layer = Layer(*sizes, gate_up_bias, down_bias, invariant, function, ALL_SCHEMES[scheme], gathered, fp8)
+    run_layer(layer, x, gate_up, down, ids_or_counts, topk_weights, expert_map, out, input_columns, None, x_scale)

@@ -2,7 +2,8 @@
 
 Each GEMM computes x @ W[expert].T from BF16 or FP16 rows into the same type, and leaves rows without an expert
 unwritten. Equal arguments always give equal bits. With `batch_invariant=True` a row's bits do not depend on the other
-rows either. With `input_format`, which must be the weights' FP4 format, each row of x is first quantized to it.
+rows either. With `input_format`, each row of x is first quantized to it. With "fp8", a routed GEMM's x may also be
+float8_e4m3fn, with an FP32 `x_scale` for each 128 columns; the result is then BF16, unless `out` is FP16.
 """
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from tetrad import checks, inputs, operators, repeats
 from tetrad.backends import Gemm
-from tetrad.formats import ACTIVATION_DTYPES
+from tetrad.formats import ACTIVATION_DTYPES, FP8
 from tetrad.packing import PackedWeight
 from tetrad.routing import CONTIGUOUS, DENSE, INDEXED, MASKED, MAX_BLOCK_M, MAX_EXPERTS, MAX_ROUTES, aligned_slots
 
@@ -50,6 +51,7 @@ def indexed(
     out: Tensor | None = None,
     batch_invariant: bool = False,
     input_format: str | None = None,
+    x_scale: Tensor | None = None,
 ) -> Tensor:
     """x [M, K] -> [M * top_k, N], routed by the tensors of `align` or of vLLM's `moe_align_block_size`.
 
@@ -59,7 +61,7 @@ def indexed(
     checks.integer("top_k", top_k, 1, MAX_ROUTES)
     checks.integer("block_m", block_m, 1, MAX_BLOCK_M)
     routing = [sorted_ids, expert_ids, num_tokens_padded]
-    return _gemm(INDEXED, x, p, routing, out, batch_invariant, input_format, top_k, block_m)
+    return _gemm(INDEXED, x, p, routing, out, batch_invariant, input_format, x_scale, top_k, block_m)
 
 
 def grouped_contiguous(
@@ -70,12 +72,13 @@ def grouped_contiguous(
     out: Tensor | None = None,
     batch_invariant: bool = False,
     input_format: str | None = None,
+    x_scale: Tensor | None = None,
 ) -> Tensor:
     """x [M, K] -> [M, N]. `m_indices` [M] is each row's expert, or -1 on padding.
 
     Any order is right, and it is fast when an expert's rows are adjacent. Runs need no alignment.
     """
-    return _gemm(CONTIGUOUS, x, p, [m_indices], out, batch_invariant, input_format)
+    return _gemm(CONTIGUOUS, x, p, [m_indices], out, batch_invariant, input_format, x_scale)
 
 
 def grouped_masked(
@@ -87,6 +90,7 @@ def grouped_masked(
     out: Tensor | None = None,
     batch_invariant: bool = False,
     input_format: str | None = None,
+    x_scale: Tensor | None = None,
 ) -> Tensor:
     """x [E, capacity, K] -> [E, capacity, N], for the first `counts[e]` rows of each expert.
 
@@ -94,7 +98,7 @@ def grouped_masked(
     """
     if expected_m is not None:
         checks.integer("expected_m", expected_m, 0, MAX_ROUTES)
-    return _gemm(MASKED, x, p, [counts], out, batch_invariant, input_format)
+    return _gemm(MASKED, x, p, [counts], out, batch_invariant, input_format, x_scale)
 
 
 def linear(
@@ -118,36 +122,37 @@ def _gemm(
     out: Tensor | None,
     invariant: bool,
     input_format: str | None,
+    x_scale: Tensor | None = None,
     top_k: int = 1,
     block_m: int = 1,
 ) -> Tensor:
     checks.instance("p", p, PackedWeight)
-    if input_format is not None or p.scheme.blocks:
+    if input_format is not None or p.scheme.input_format:
         inputs.check_format(input_format, p.format, "p")
-        if input_format is None:
-            raise ValueError(f"p was packed for input_format={p.format!r}, so the call needs that too")
+        if p.scheme.input_format not in (None, input_format):
+            raise ValueError(f"p was packed for input_format={p.scheme.input_format!r}, so the call needs that too")
     gemm = Gemm(form, top_k, block_m, bool(invariant), p.num_experts, p.n, p.k, p.scheme, input_format)
-    key = repeats.signature((gemm, p.fp16_fault), x, p.data, *routing, out)
+    key = repeats.signature((gemm, p.fp16_fault), x, p.data, *routing, out, x_scale)
     repeat = None if key is None else repeats.known.get(key)
     if repeat is None:
-        _check_gemm(gemm, x, p, routing)
+        _check_gemm(gemm, x, x_scale, p, routing)
     if repeat is None or out is None:
         out = output(out, x, (x.shape[0] * top_k, p.n) if form == INDEXED else (*x.shape[:-1], p.n))
     if repeat is not None:
-        repeat(x, p.data, *routing, out)
+        operators.with_scale(repeat, x_scale)(x, p.data, *routing, out)
     elif key is None:
-        operators.gemm(x, p.data, routing, out, form, top_k, block_m, gemm.invariant, p.scheme.name, input_format)
+        operators.gemm(x, p.data, routing, out, *gemm[:4], p.scheme.name, input_format, x_scale)
     else:
-        repeats.remember(key, operators.run_gemm(gemm, x, p.data, routing, out))
+        repeats.remember(key, operators.run_gemm(gemm, x, p.data, routing, out, x_scale))
     return out
 
 
-def _check_gemm(gemm: Gemm, x: Tensor, p: PackedWeight, routing: list[Tensor]) -> None:
-    checks.tensor("x", x, ACTIVATION_DTYPES, None, p.device)
+def _check_gemm(gemm: Gemm, x: Tensor, x_scale: Tensor | None, p: PackedWeight, routing: list[Tensor]) -> None:
+    shape = None if gemm.form == DENSE else (gemm.experts, "capacity", p.k) if gemm.form == MASKED else ("M", p.k)
+    check_x(x, x_scale, gemm.input_format, ACTIVATION_DTYPES, shape, p.device)
     check_fp16(x.dtype, None if gemm.input_format else p.fp16_fault)
     if gemm.form == DENSE:
         return _check_linear(x, p, *routing)
-    checks.tensor("x", x, ACTIVATION_DTYPES, (gemm.experts, "capacity", p.k) if gemm.form == MASKED else ("M", p.k))
     check_routes("x", x.shape[0] * gemm.top_k)
     if gemm.form == MASKED:
         check_counts(x, *routing)
@@ -179,6 +184,25 @@ def _check_indexed(device: torch.device, block_m: int, sorted_ids: Tensor, exper
     check_routes("sorted_ids", slots, MAX_ROUTES + MAX_EXPERTS * MAX_BLOCK_M)
 
 
+def check_x(
+    x: Tensor,
+    x_scale: Tensor | None,
+    input_format: str | None,
+    dtypes: tuple[torch.dtype, ...],
+    shape: tuple[int | str, ...] | None,
+    device: torch.device,
+) -> None:
+    if x_scale is None:
+        return checks.tensor("x", x, dtypes, shape, device)
+    if input_format != FP8:
+        raise ValueError(f"x_scale needs input_format='fp8', but input_format is {input_format!r}")
+    checks.tensor("x, which has an x_scale,", x, (torch.float8_e4m3fn,), shape, device)
+    if x.shape[-1] % 16:
+        raise ValueError(f"x in FP8 must have a multiple of 16 columns, got {x.shape[-1]}")
+    groups = -(-x.shape[-1] // inputs.SCALED_COLUMNS)
+    checks.tensor("x_scale", x_scale, (torch.float32,), (*x.shape[:-1], groups), device)
+
+
 def check_fp16(dtype: torch.dtype | None, fault: str | None) -> None:
     if fault is not None and dtype == torch.float16:
         raise ValueError(fault)
@@ -203,8 +227,12 @@ def check_routes(name: str, routes: int, limit: int = MAX_ROUTES) -> None:
         raise ValueError(f"{name} makes {routes} routed rows; the limit is {limit} in one call")
 
 
-def output(out: Tensor | None, x: Tensor, shape: tuple[int, ...]) -> Tensor:
+def output(
+    out: Tensor | None, x: Tensor, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...] = ACTIVATION_DTYPES
+) -> Tensor:
+    """Of x's type. For an x in FP8, any of `dtypes`, and by default the first."""
+    dtypes = (x.dtype,) if x.dtype in dtypes else dtypes
     if out is None:
-        return x.new_empty(shape)
-    checks.tensor("out", out, (x.dtype,), shape, x.device)
+        return x.new_empty(shape, dtype=dtypes[0])
+    checks.tensor("out", out, dtypes, shape, x.device)
     return out

@@ -81,7 +81,7 @@ def pack(w: QuantizedWeight, *, out: PackedWeight | None = None, input_format: s
     """Reorder a weight for the kernels, on its own device. The result keeps no reference to `w`.
 
     With `out`, overwrite an earlier result of the same shape and kind; CUDA graphs that use it then see the new values.
-    With `input_format`, use the order of the FP4 x FP4 instructions. Calls must then ask for that `input_format`.
+    With `input_format`, use the order that is fastest for it. Calls on FP4 weights must then ask for that format.
     """
     checks.instance("w", w, QuantizedWeight)
     matrices = [Matrix("w", w)]
@@ -117,7 +117,8 @@ def choose_scheme(matrices: Sequence[Matrix], input_format: str | None) -> Schem
         found = ", ".join(f"{matrix.name} {matrix.weight.group_size}" for matrix in matrices)
         raise ValueError(f"the group sizes ({found}) must all be multiples of {min(allowed)}, or all whole rows")
     zeros = any(matrix.weight.zeros is not None for matrix in matrices)
-    return Scheme(first.format, group, zeros, first.scales.dtype == torch.float16, input_format is not None)
+    blocks, tables = input_format == first.format, (input_format, first.format) == (formats.FP8, formats.MXFP4)
+    return Scheme(first.format, group, zeros, first.scales.dtype == torch.float16, blocks, tables)
 
 
 def allocate(matrices: Sequence[Matrix], scheme: Scheme, device: torch.device) -> PackedWeight:

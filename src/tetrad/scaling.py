@@ -83,3 +83,11 @@ def from_stored(scheme: Scheme, stored: Tensor, factors: Tensor) -> Tensor:
     if scheme.format == MXFP4:
         return (stored + (exponents - 127)).to(torch.uint8)
     return (stored * formats.power_of_two(exponents - _TOP_EXPONENT[stored.dtype])).to(stored.dtype)
+
+
+def in_fp8(scheme: Scheme, values: Tensor, scales: Tensor) -> Tensor:
+    """Exact weights [E, N, K] -> those that meet FP8 activations. Only INT4 in groups is rounded again."""
+    if scheme.format != INT4 or scheme.group == WHOLE_ROW:
+        return values
+    factors = formats.power_of_two(_exponents(scales.float()) - 3).to(values.dtype)
+    return (values / factors).half().to(torch.float8_e4m3fn).to(values.dtype) * factors

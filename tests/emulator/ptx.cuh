@@ -115,6 +115,25 @@ template <bool HALF> DEV u32 subtract_pair(u32 a, u32 b) {
 DEV u32 mask_and_set(u32 bits, u32 mask, u32 set) { return bits & mask | set; }
 DEV u32 low_twice(u32 a) { return (a & 0xffff) * 0x10001; }
 DEV u32 high_twice(u32 a) { return (a >> 16) * 0x10001; }
+DEV u32 pick_bytes(u32 low, u32 high, u32 picks) {
+  if (picks & 0x8888) __builtin_trap();
+  return __byte_perm(low, high, picks);
+}
+DEV u32 join_pairs(u16 low, u16 high) { return low | (u32)high << 16; }
+DEV float e4m3_value(unsigned char code) {
+  return code % 128 == 127 ? NAN : widen<true>(code / 128 << 15 | code % 128 << 7, 0) * 256;
+}
+DEV u32 widen_e4m3(u16 pair) { return round_pair<true>(e4m3_value(pair), e4m3_value(pair >> 8)); }
+DEV u16 round_to_e4m3(float low, float high) {
+  auto round = [](float value) -> u32 {
+    if (value != value) return 0x7f;
+    const float size = min(fabsf(value), 448.f);
+    const int binade = max(ilogbf(size), -6);
+    return std::signbit(value) << 7 | (binade + 6 << 3) + (int)nearbyintf(ldexpf(size, 3 - binade));
+  };
+  return round(low) | round(high) << 8;
+}
+DEV u16 round_to_e4m3(u32 pair) { return round_to_e4m3(widen<true>(pair, 0), widen<true>(pair, 1)); }
 DEV float at_most(float a, float b) { return a > b ? b : a; }
 DEV float at_least(float a, float b) { return a < b ? b : a; }
 DEV float fast_exp2(float a) { return exp2f(a); }
@@ -123,13 +142,22 @@ DEV float fast_tanh(float a) { return tanhf(a); }
 
 #ifdef ELEMENT
 // The fragment layouts and the 128-byte swizzle are those of the PTX manual.
+constexpr int HALF_STEP = FP8 ? 16 : 8;  // columns in 16 bytes
+
+DEV float element(const void* at, int index, bool e5m2 = false) {
+  if (!FP8) return widen<FP16>(((const u16*)at)[index], 0);
+  const unsigned char code = ((const unsigned char*)at)[index];
+  return e5m2 ? widen<true>(code << 8, 0) : e4m3_value(code);
+}
+
 struct Fragment {
-  float rows[2][16];
+  float rows[2][2 * HALF_STEP];
 
   Fragment(const u32 (&a)[4]) {
     const uint4* quad = emulator::exchange(uint4{a[0], a[1], a[2], a[3]}) + threadIdx.x % 32 / 4 * 4;
-    for (int i = 0; i < 32; ++i)
-      rows[i / 16][i % 16] = widen<FP16>((&quad[i % 8 / 2].x)[i / 16 + i % 16 / 8 * 2], i % 2);
+    for (int i = 0; i < 4; ++i)
+      for (int k = 0, each = HALF_STEP / 4; k < HALF_STEP; ++k)
+        rows[i % 2][i / 2 * HALF_STEP + k] = element(&quad[k / each].x + i, k % each, MXFP4);
   }
 };
 
@@ -148,11 +176,13 @@ inline void wgmma_of_width(int width, float* d, const u32 (&a)[4], u64 b, bool a
     float sum = add ? d[i] : 0;
     for (int k8 = 0; k8 < 2; ++k8) {
       const u32 at = (b & 0x3fff) * 16 + token / 8 * (b >> 32 & 0x3fff) * 16 + token % 8 * 128 + k8 * 16;
-      const u16* x = (const u16*)(emulator::shared + (at ^ (at >> 7 & 7) << 4));
-      for (int k = 0; k < 8; ++k) sum += rows[i / 2 % 2][k8 * 8 + k] * widen<FP16>(x[k], 0);
+      const char* x = emulator::shared + (at ^ (at >> 7 & 7) << 4);
+      for (int k = 0; k < HALF_STEP; ++k) sum += rows[i / 2 % 2][k8 * HALF_STEP + k] * element(x, k);
     }
     d[i] = sum;
   }
 }
-template <int WIDTH> DEV void wgmma(float* d, const u32 (&a)[4], u64 b, bool add) { wgmma_of_width(WIDTH, d, a, b, add); }
+template <int WIDTH> DEV void wgmma(float* d, const u32 (&a)[4], u64 b, bool add) {
+  wgmma_of_width(WIDTH, d, a, b, add);
+}
 #endif

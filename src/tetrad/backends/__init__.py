@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from tetrad.activations import Activation
-from tetrad.formats import Scheme
+from tetrad.formats import FP8, Scheme
 from tetrad.repeats import Repeat
 from tetrad.routing import TopK
 
@@ -37,10 +37,11 @@ class Layer(NamedTuple):
     activation: Activation
     scheme: Scheme
     gathered: int = 0  # if not 0, each route has its own row of x, of this many columns
+    fp8: bool = False
 
     @property
     def input_format(self) -> str | None:
-        return self.scheme.format if self.scheme.blocks else None
+        return FP8 if self.fp8 else self.scheme.input_format
 
     def gemms(self) -> tuple[tuple[int, int, bool], tuple[int, int, bool]]:
         """(n, k, has_bias) of gate_up and of down."""
@@ -53,6 +54,7 @@ class Backend(Protocol):
 
     `gemm` and `layer` only look at their tensors, and keep none. They return a function for all tensors of the same
     shapes, strides and dtypes. Its other tensors are contiguous, and in the masked form its `x` and `out` may be 3-D.
+    With FP8 activations, `x` may be E4M3. The function then takes its scales, of any strides, as the keyword `x_scale`.
     """
 
     def align(

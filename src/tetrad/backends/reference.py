@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from tetrad import formats, inputs, packing
+from tetrad import formats, inputs, packing, scaling
 from tetrad.backends import Gemm, Layer
 from tetrad.packing import PackedWeight
 from tetrad.repeats import Repeat
@@ -40,19 +40,20 @@ class Reference:
 
 
 @torch.no_grad()
-def _run_gemm(gemm: Gemm, x: Tensor, data: Tensor, *routing_and_out: Tensor) -> None:
+def _run_gemm(gemm: Gemm, x: Tensor, data: Tensor, *routing_and_out: Tensor, x_scale: Tensor | None = None) -> None:
     *routing, out = routing_and_out
+    x = inputs.from_fp8(x, x_scale, out.dtype)
     x, p = x.reshape(-1, gemm.k), PackedWeight(data, gemm.n, gemm.k, scheme=gemm.scheme)
     x, out = _as_input(x, p, gemm.input_format), out.view(-1, gemm.n)
     if gemm.form == DENSE:
-        out.copy_(sum(routing, _project(x, p, 0, gemm.invariant)))
+        out.copy_(sum(routing, _project(x, p, 0, gemm)))
         return
     if gemm.form == INDEXED:
         experts = _indexed_experts(gemm.block_m, len(out), *routing)
     else:
         experts = _masked_experts(routing[0], len(out)) if gemm.form == MASKED else routing[0]
     for expert, routes in _groups(experts, gemm.experts):
-        out[routes] = _project(x[routes // gemm.top_k], p, expert, gemm.invariant).to(out.dtype)
+        out[routes] = _project(x[routes // gemm.top_k], p, expert, gemm).to(out.dtype)
 
 
 @torch.no_grad()
@@ -66,17 +67,18 @@ def _run_layer(
     expert_map: Tensor | None,
     workspace: Tensor | None,
     out: Tensor,
+    x_scale: Tensor | None = None,
 ) -> None:
-    x, out = x.flatten(0, -2), out.flatten(0, -2)
+    x, out = inputs.from_fp8(x, x_scale, out.dtype).flatten(0, -2), out.flatten(0, -2)
     first = PackedWeight(gate_up, *layer.gemms()[0], scheme=layer.scheme)
     second = PackedWeight(down, *layer.gemms()[1], scheme=layer.scheme)
     rows = _as_input(x, first, layer.input_format)
 
     def run(experts: Tensor, top_k: int, y: Tensor) -> None:
         for expert, routes in _groups(experts, layer.experts):
-            hidden = layer.activation.apply(_project(rows[routes // top_k], first, expert, layer.invariant))
+            hidden = layer.activation.apply(_project(rows[routes // top_k], first, expert, layer))
             hidden = _as_input(hidden.to(y.dtype), second, layer.input_format)
-            y[routes] = _project(hidden, second, expert, layer.invariant).to(y.dtype)
+            y[routes] = _project(hidden, second, expert, layer).to(y.dtype)
 
     if router_weights is None:
         return run(_masked_experts(ids_or_counts, len(x)), 1, out)
@@ -97,15 +99,18 @@ def _as_input(x: Tensor, p: PackedWeight, input_format: str | None) -> Tensor:
     return inputs.rounded(x, input_format, packing.sections(p).input_scale[0])
 
 
-def _project(x: Tensor, p: PackedWeight, expert: int, invariant: bool) -> Tensor:
+def _project(x: Tensor, p: PackedWeight, expert: int, call: Gemm | Layer) -> Tensor:
     # A library's order of summation depends on the batch. In float64 these sums of short products are exact or very
     # nearly so, and the order no longer shows in 16 bits. MXFP4's largest values need float64 too.
     sections, parts = packing.sections(p), []
     for _, rows in slices(1, p.n, p.k):
         codes, scales, zeros = packing.read(p, slice(expert, expert + 1), rows)
-        dtype = torch.float64 if invariant or (p.format == formats.MXFP4 and scales.max() > 252) else torch.float32
+        wide = call.invariant or (p.format == formats.MXFP4 and scales.max() > 252)
+        values = formats.dequantize(p.format, codes, scales, zeros, torch.float64 if wide else torch.float32)
+        if call.input_format == formats.FP8:
+            values = scaling.in_fp8(p.scheme, values, scales)
         with torch.autocast(x.device.type, enabled=False):
-            parts.append(x.to(dtype) @ formats.dequantize(p.format, codes, scales, zeros, dtype)[0].T)
+            parts.append(x.to(values.dtype) @ values[0].T)
     y = torch.cat(parts, dim=1)
     if p.format == formats.NVFP4:
         y *= sections.global_scales[expert, 0].repeat(p.n // 2 + 1)[: p.n]

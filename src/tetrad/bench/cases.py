@@ -40,6 +40,10 @@ def in_fp4(shape: Shape, format: str) -> Shape:
     return replace(in_scheme(shape, format), name=f"{shape.name} {_SCHEME_NAMES[format]} W4A4", input_format=format)
 
 
+def in_fp8(shape: Shape) -> Shape:
+    return replace(shape, name=f"{shape.name} W4A8", input_format="fp8")
+
+
 @dataclass(frozen=True)
 class Case:
     shape: Shape
@@ -140,6 +144,7 @@ BACKENDS = [
     ),
 ]
 W4A4 = [Case(in_fp4(EP8, format), "layer", tokens) for format in ("mxfp4", "nvfp4") for tokens in (40, 2048)]
+FP8 = [Case(in_fp8(shape), "layer", tokens) for shape in (EP8, in_scheme(EP8, "mxfp4")) for tokens in (40, 256, 2048)]
 
 SUITES = {"gemm": GEMM, "layer": LAYER, "other": OTHER, "formats": KIMI_FORMATS + MODELS, "dense": DENSE}
-SUITES |= {"backends": BACKENDS + W4A4}
+SUITES |= {"backends": BACKENDS + W4A4, "fp8": FP8}

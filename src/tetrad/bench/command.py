@@ -116,8 +116,10 @@ def _seeded_jobs(suites: list[str], input_format: str | None, device: torch.devi
     """By default INT4, and then each format in which the chip multiplies FP4 by FP4."""
     on_gpu, native = device.type == "cuda", chip(Target.of(device).arch).fp4_formats
     base = cases.EP8 if on_gpu else cases.SMALL
-    in_fp4 = [cases.in_fp4(base, format) for format in ([input_format] if input_format else native)]
-    quick = [case for shape in ([] if input_format else [base]) + in_fp4 for case in cases.quick(shape, on_gpu)]
+    shapes = [base, *(cases.in_fp4(base, format) for format in native)]
+    if input_format:
+        shapes = [cases.in_fp8(base) if input_format == formats.FP8 else cases.in_fp4(base, input_format)]
+    quick = [case for shape in shapes for case in cases.quick(shape, on_gpu)]
     by_shape: dict[cases.Shape, list[cases.Case]] = {}
     for case in dict.fromkeys(case for suite in suites for case in cases.SUITES.get(suite, [])) if suites else quick:
         by_shape.setdefault(case.shape, []).append(case)

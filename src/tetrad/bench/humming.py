@@ -2,10 +2,12 @@
 
 import functools
 import json
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from humming.forward import may_process_input
 from humming.layer import HummingLayer
 from humming.tune import get_heuristics_config
 from torch import Tensor
@@ -14,7 +16,7 @@ from tetrad import ops
 from tetrad.bench import triton_glue
 from tetrad.bench.cases import Case
 from tetrad.bench.workloads import Model, Workload
-from tetrad.formats import join_nibbles
+from tetrad.formats import FP8, join_nibbles
 
 _GEMM_TYPES = {"layer": "indexed", "indexed": "indexed", "masked": "grouped_masked", "contiguous": "grouped_contiguous"}
 _GEMM_TYPES["dense"] = "dense"
@@ -34,7 +36,7 @@ class Humming:
             raise ValueError("the Humming pipeline computes SwiGLU on groups in order, which this layer is not")
         if gate.global_scale is not None and gate.global_scale.ne(up.global_scale).any():  # type: ignore[arg-type]
             raise ValueError("the Humming pipeline has one global scale for gate and up, but this layer has two")
-        self._model, self._cases = model, cases
+        self._model, self._cases, self._fp8 = model, cases, model.shape.input_format == FP8
         self._layer = functools.cache(self._make_layer)
 
     def _make_layer(self, stage: str, with_bias: bool, copy: int) -> Any:
@@ -48,7 +50,8 @@ class Humming:
             tensors["weight_scale_2"] = w.global_scale
         if with_bias and (biases := [options.get(f"{name}_bias") for name in stage.split("_")])[0] is not None:
             tensors["bias"] = torch.cat(biases, 1).bfloat16()  # type: ignore[arg-type]
-        settings = {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128, "has_bias": "bias" in tensors}
+        settings: dict[str, Any] = {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128, "has_bias": "bias" in tensors}
+        settings["input_config"] = {"dtype": "float8e4m3"} if self._fp8 else None  # a scale per token
         with w.device:
             count = None if stage == "dense" else experts
             layer = HummingLayer(n, k, scheme, num_experts=count, torch_dtype=torch.bfloat16, **settings)
@@ -83,20 +86,33 @@ class Humming:
         return functools.partial(gemm, work.x, work.out, expert_layout=layout)
 
     def _prepare_layer(self, work: Workload) -> Callable[[], object]:
-        """Tetrad's `align`, charged once; gate_up; a fused SwiGLU; down; a fused weighted sum."""
+        """Tetrad's `align`, charged once; gate_up; a fused SwiGLU; down; a fused weighted sum.
+
+        With FP8, gate_up quantizes x itself, and Humming's own kernel fuses SwiGLU with quantizing, as under vLLM.
+        """
         (gate_up, first_block), (down, second_block) = self._gemm("gate_up", work.case), self._gemm("down", work.case)
         shape, routes = work.case.shape, work.ids.numel()
         both, hidden, y = (
             work.x.new_empty(routes, n) for n in (2 * shape.intermediate, shape.intermediate, shape.hidden)
         )
         uncharged = None if second_block == first_block else _align(work, second_block)
-        activation = self._model.activation
+        activation, config = self._model.activation, self._layer("down", True, 0).humming_config
+        gate, up = "a", "b"
+        if math.isfinite(limit := activation.limit):
+            gate, up = f"fminf(a, {limit}f)", f"fmaxf(fminf(b, {limit}f), -{limit}f)"
+        formula = f"__fdividef({gate}, 1 + __expf(-{activation.alpha or 1.0}f * {gate})) * ({up} + {activation.beta}f)"
 
         def call() -> None:
             routing = _align(work, first_block)
             gate_up(work.x, both, top_k=shape.top_k, **routing)
-            triton_glue.swiglu(both, work.route_experts, hidden, activation)
-            down(hidden, y, top_k=1, **(uncharged or routing))
+            rows, scales = hidden, None
+            if self._fp8:
+                rows, _, scales = may_process_input(
+                    config, both, activation_type="binary_split", activation_impl=formula
+                )
+            else:
+                triton_glue.swiglu(both, work.route_experts, hidden, activation)
+            down(rows, y, scales, top_k=1, **(uncharged or routing))
             triton_glue.weighted_sum(y, work.route_experts, work.router_weights, work.out)
 
         return call

@@ -19,7 +19,7 @@ def measure(device: torch.device, method: timing.Method, floors: Floors) -> dict
     """By format. The per-route rows are gathered beforehand, and that is not timed."""
     x = torch.randn(TOKENS, HIDDEN, device=device, generator=torch.Generator(device).manual_seed(0)).bfloat16()
     results = {}
-    for format in inputs.FORMATS:
+    for format in inputs.FP4_FORMATS:
         time = functools.partial(_time, format, method)
         us, size = time(x)
         results[format] = {"us": us, "per_route_us": time(x.repeat_interleave(TOP_K, 0))[0], "bytes": size}

@@ -13,13 +13,15 @@ from tetrad.bench.cases import Case
 from tetrad.bench.floors import Floors
 from tetrad.bench.ours import Tetrad
 from tetrad.bench.workloads import STAGES, Model, Workload, row_errors
+from tetrad.formats import FP8
 from tetrad.target import Target
 
 GEMM_TOLERANCE = 6e-3
 LAYER_TOLERANCE = 1.2e-2
-# In a W4A4 layer, a last bit of the intermediate can move a value to the next FP4 code, or a whole row's scale. So 95%
+# With input_format, a last bit of the intermediate can move a value to the next code, or a whole row's scale. So 95%
 # of its rows must be within the tolerance, and the others within this.
 REQUANTIZED_TOLERANCE = 0.15
+FP8_ALLOWANCE = 2  # times each tolerance: Hopper's FP8 accumulator keeps fewer bits than FP32
 
 
 class WrongResultError(RuntimeError):
@@ -53,7 +55,7 @@ class Runner:
 
     def run(self, model: Model, cases: list[Case]) -> Iterator[Row]:
         contenders: list[Contender] = [Tetrad(model)]
-        if self._against and model.shape.input_format is None:
+        if self._against and model.shape.input_format in (None, FP8):
             from tetrad.bench.humming import Humming
 
             contenders.append(Humming(model, cases))
@@ -84,6 +86,7 @@ class Runner:
                 errors = row_errors(work.out, expected)
                 # A rival is only checked for being driven correctly: its own rounding is its own affair.
                 usual = 0.05 if contender.name != Tetrad.name else LAYER_TOLERANCE if whole else GEMM_TOLERANCE
+                usual *= FP8_ALLOWANCE if work.case.shape.input_format == FP8 else 1
                 most = REQUANTIZED_TOLERANCE if whole and work.case.shape.input_format else usual
                 if not ((worst := float(errors.max())) <= most and errors.quantile(0.95) <= usual):
                     raise WrongResultError(f"{name} is wrong on {row.case} ({work.stage}): a row is off by {worst:.2g}")

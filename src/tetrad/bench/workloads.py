@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tetrad import activations, formats, inputs, weights
+from tetrad import activations, formats, inputs, packing, scaling, weights
 from tetrad.bench.cases import MASKED_CAPACITY, Case, Shape
 from tetrad.experts import Experts
 from tetrad.weights import QuantizedWeight
@@ -128,7 +128,7 @@ class Workload:
                 y = self._layer(x, expert) * self.router_weights.flatten()[routes, None]
                 result.index_add_(0, routes // self.top_k, y)
             else:
-                result[routes] = self._as_input(x, self.weights[:1]) @ _values(self.weights[0], expert).T
+                result[routes] = self._as_input(x, self.weights[:1]) @ self._values(self.weights[0], expert).T
         return result
 
     def _as_input(self, rows: Tensor, meets: list[QuantizedWeight]) -> Tensor:
@@ -143,7 +143,7 @@ class Workload:
         options = self.model.options
 
         def project(rows: Tensor, name: str) -> Tensor:
-            y, bias = rows @ _values(getattr(self.model, name), expert).T, options.get(f"{name}_bias")
+            y, bias = rows @ self._values(getattr(self.model, name), expert).T, options.get(f"{name}_bias")
             return y if bias is None else y + bias[expert].to(y.device)
 
         x = x[:, options["input_columns"][expert]] if "input_columns" in options else x
@@ -152,11 +152,13 @@ class Workload:
         values = torch.stack([project(x, name) for name in names], dim=-1).flatten(1)
         return project(self._as_input(self.model.activation.apply(values), self.weights[-1:]), "down")
 
-
-def _values(w: QuantizedWeight, expert: int) -> Tensor:
-    one = slice(expert, expert + 1)
-    values = formats.dequantize(w.format, *weights.tensors(w, (one, slice(None))), torch.float64)[0]
-    return values if w.global_scale is None else values * w.global_scale[expert]
+    def _values(self, w: QuantizedWeight, expert: int) -> Tensor:
+        codes, scales, zeros = weights.tensors(w, (slice(expert, expert + 1), slice(None)))
+        values = formats.dequantize(w.format, codes, scales, zeros, torch.float64)
+        if self.case.shape.input_format == formats.FP8:
+            matrices = [packing.Matrix("w", each) for each in self.weights]
+            values = scaling.in_fp8(packing.choose_scheme(matrices, None), values, scales)
+        return values[0] if w.global_scale is None else values[0] * w.global_scale[expert]
 
 
 def row_errors(actual: Tensor, expected: Tensor) -> Tensor:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from tetrad import layouts
+from tetrad import inputs, layouts
 from tetrad.backends import Gemm, Layer, widths
 from tetrad.backends.cuda import arguments, programs, tiling
 from tetrad.backends.cuda.compiler import Program
 from tetrad.backends.cuda.designs import Design
-from tetrad.formats import Scheme
+from tetrad.formats import FP8, Scheme
 from tetrad.repeats import Repeat
 from tetrad.routing import DENSE, INDEXED, MASKED, TopK
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _GEMM_THREADS = 384
 _COMBINE_THREADS = 128
 _SUM_THREADS = 256
+_QUANTIZE_THREADS = 256
 _NO_SECOND_GEMM = (0,) * 10
 
 
@@ -32,11 +33,26 @@ class Cuda:
         self._small_kernel = functools.cache(lambda name: device.load(programs.routing(design), name))
         self._block_kernel = functools.cache(self._load_block)
         self._sum_kernel = functools.cache(lambda *kind: device.load(programs.dense(design, *kind), "sum_partials"))
+        self._quantize_kernel = functools.cache(lambda name: device.load(programs.quantize(design), name))
 
     def _load_block(self, make: Callable[..., Program], *kind: Any, cluster: int = 1) -> "Launch":
         program = make(self._design, *kind)
         self._device.prepare(program, programs.routing(self._design))
         return self._device.load(program, program.name, self._design.shared_kib * 1024, cluster)
+
+    def _quantizer(self, x: Tensor, dtype: torch.dtype, runs: int, after_plan: bool) -> Callable[..., int]:
+        """(x, x_scale, counts, scratch) puts the rows there in FP8, and returns that address."""
+        kernel, (rows, k) = self._quantize_kernel(f"quantize_{programs.ELEMENTS[dtype]}"), x.shape
+        facts = x.stride(0) * x.element_size(), inputs.fp8_row_bytes(k), k, runs, rows // runs, after_plan
+        blocks = runs * min(rows // runs, -(-16 * self._sms // runs))
+
+        def quantize(x: int, x_scale: Tensor | None, counts: int, scratch: int) -> int:
+            strides = (0, 0, 0) if x_scale is None else (0, *x_scale.stride())[-3:]
+            argument = arguments.QUANTIZE.pack(x, scratch, counts, _address(x_scale), *strides, *facts)
+            kernel(blocks, _QUANTIZE_THREADS, argument)
+            return scratch
+
+        return quantize
 
     def align(
         self, top_k: TopK, experts: int, block_m: int, sorted_ids: Tensor, expert_ids: Tensor, padded: Tensor
@@ -52,24 +68,27 @@ class Cuda:
             return widths.padded_gemm(self, gemm, x, routing, out)
         if gemm.form == DENSE:
             return self._dense(gemm, x, routing, out)
-        kernel, routes = self._block_kernel(programs.gemm, gemm.scheme, x.dtype), out.shape[0]
+        fp8, masked, routes = gemm.input_format == FP8, gemm.form == MASKED, out.shape[0]
+        kernel = self._block_kernel(programs.gemm, gemm.scheme, out.dtype, fp8)
+        quantize = self._quantizer(x, out.dtype, gemm.experts if masked else 1, True) if fp8 else None
         plan_blocks = self._small_kernel("plan_blocks")
         slots = min(routing[0].numel(), routing[1].numel() * gemm.block_m) if gemm.form == INDEXED else routes
         blocks = -(-slots // gemm.block_m)
-        plan_bytes = self._plan_bytes(gemm.experts if gemm.form == MASKED else blocks, slots)
+        rows_at, end = _ends(self._plan_bytes(gemm.experts if masked else blocks, slots), _fp8_bytes(*x.shape) * fp8)
         threads = _threads(max(2 * gemm.experts, blocks // 4))  # each expert may be followed by a run of padding
         sizes = blocks, gemm.block_m, slots, routes, gemm.experts
         facts = _single_gemm_facts(gemm, x, out)
 
-        def call(*tensors: Tensor) -> None:
+        def call(*tensors: Tensor, x_scale: Tensor | None = None) -> None:
             x, data, *given, out = map(Tensor.data_ptr, tensors)
             sorted_ids, experts, live = given if gemm.form == INDEXED else (0, *given, 0)
-            plan = self._device.allocate(plan_bytes)
+            plan = self._device.allocate(end)
             try:
-                if gemm.form == MASKED:
+                if masked:
                     self._plan_masked(plan, experts, gemm.experts, routes)
                 else:
                     plan_blocks(1, threads, arguments.BLOCKS.pack(plan, experts, sorted_ids, live, *sizes))
+                x = quantize(x, x_scale, experts * masked, plan + rows_at) if quantize else x
                 rest = plan, sorted_ids, routes, not gemm.invariant, 0, 0, 0
                 kernel(self._sms, _GEMM_THREADS, arguments.GEMM.pack(x, data, out, *facts, *rest))
             finally:
@@ -79,23 +98,26 @@ class Cuda:
 
     def _dense(self, gemm: Gemm, x: Tensor, bias: Sequence[Tensor], out: Tensor) -> Repeat:
         way = tiling.choose(self._design, tokens := x.shape[0], gemm.n, gemm.k, self._sms, gemm.invariant)
-        kernel = self._block_kernel(programs.dense, gemm.scheme, x.dtype, cluster=way.cluster)
+        kind = gemm.scheme, x.dtype, (fp8 := gemm.input_format == FP8)
+        kernel, sum_partials = self._block_kernel(programs.dense, *kind, cluster=way.cluster), self._sum_kernel(*kind)
+        quantize = self._quantizer(x, x.dtype, 1, False) if fp8 else None
         facts = *_single_gemm_facts(gemm, x, out), 0, 0, tokens, 0, 0, 0, 0
         rest = any(each.dtype == torch.float32 for each in bias), *way.fields
-        sum_partials, partial_bytes = self._sum_kernel(gemm.scheme, x.dtype), way.partial_bytes
+        rows_at, end = _ends(way.partial_bytes, _fp8_bytes(*x.shape) * fp8)
         sum_blocks = way.tiles * -(-way.slot_bytes // (_SUM_THREADS * 32))  # two float4 per thread
 
         def call(*tensors: Tensor) -> None:
             x, data, *bias, out = map(Tensor.data_ptr, tensors)
-            partials = partial_bytes and self._device.allocate(partial_bytes)
+            scratch = end and self._device.allocate(end)
             try:
-                argument = arguments.DENSE.pack(x, data, out, *facts, sum(bias), partials, *rest)
+                x = quantize(x, None, 0, scratch + rows_at) if quantize else x
+                argument = arguments.DENSE.pack(x, data, out, *facts, sum(bias), scratch, *rest)
                 kernel(way.blocks, _GEMM_THREADS, argument)
-                if partials:
+                if rows_at:
                     sum_partials(sum_blocks, _SUM_THREADS, argument)
             finally:
-                if partials:
-                    self._device.free(partials)
+                if scratch:
+                    self._device.free(scratch)
 
         return call
 
@@ -104,27 +126,29 @@ class Cuda:
         layer = layer._replace(intermediate=widths.whole_vectors(layer.intermediate))
         if layer.hidden % 8 or layer.gathered % 8:
             return widths.padded_layer(self, layer, x, routing, out)
-        activation, experts, tokens = layer.activation, layer.experts, out.shape[0]
-        kernel = self._block_kernel(programs.layer, layer.scheme, x.dtype, activation.name, activation.gated)
+        activation, experts, tokens, fp8 = layer.activation, layer.experts, out.shape[0], layer.fp8
+        kernel = self._block_kernel(programs.layer, layer.scheme, out.dtype, activation.name, activation.gated, fp8)
+        quantize = self._quantizer(x, out.dtype, 1 if routing else experts, True) if fp8 else None
         top_k = routing.ids.shape[1] if routing else 1
         routes, (gate_up_shape, down_shape) = tokens * top_k, layer.gemms()
-        first = _gemm_facts(layer.scheme, *gate_up_shape, x.stride(0), layer.intermediate, routes // x.shape[0])
+        first = _gemm_facts(layer.scheme, fp8, *gate_up_shape, x.stride(0), layer.intermediate, routes // x.shape[0])
         y_stride = layer.hidden if routing else out.stride(0)
-        second = _gemm_facts(layer.scheme, *down_shape, layer.intermediate, y_stride, 1)
+        second = _gemm_facts(layer.scheme, fp8, *down_shape, layer.intermediate, y_stride, 1)
         rest = routes, not layer.invariant, activation.limit, activation.alpha, activation.beta
-        hidden_at, sorted_at, y_at, end = self._scratch_ends(layer, routes)
+        hidden_at, fp8_hidden_at, fp8_x_at, sorted_at, y_at, end = self._scratch_ends(layer, tokens, top_k)
+        down_x_at = fp8_hidden_at if fp8 else hidden_at
 
-        def gemms(x: Tensor, gate_up: Tensor, down: Tensor, plan: int, sorted_ids: int, y: int) -> None:
-            hidden = plan + hidden_at
-            both = x.data_ptr(), gate_up.data_ptr(), hidden, *first, hidden, down.data_ptr(), y, *second
+        def gemms(x: int, gate_up: Tensor, down: Tensor, plan: int, sorted_ids: int, y: int) -> None:
+            both = x, gate_up.data_ptr(), plan + hidden_at, *first, plan + down_x_at, down.data_ptr(), y, *second
             kernel(self._sms, _GEMM_THREADS, arguments.GEMM.pack(*both, plan, sorted_ids, *rest))
 
-        def masked(x: Tensor, gate_up: Tensor, down: Tensor, counts: Tensor, *others: Any) -> None:
+        def masked(x: Tensor, gate_up: Tensor, down: Tensor, counts: Tensor, *others: Any, x_scale: Any = None) -> None:
             *_, workspace, out = others
             plan = _address(workspace) or self._device.allocate(sorted_at)
             try:
                 self._plan_masked(plan, counts.data_ptr(), experts, tokens)
-                gemms(x, gate_up, down, plan, 0, out.data_ptr())
+                rows = quantize(x.data_ptr(), x_scale, counts.data_ptr(), plan + fp8_x_at) if quantize else x.data_ptr()
+                gemms(rows, gate_up, down, plan, 0, out.data_ptr())
             finally:
                 if workspace is None:
                     self._device.free(plan)
@@ -133,7 +157,7 @@ class Cuda:
             return masked
 
         facts, vectors = _top_k_facts(routing, experts), (layer.hidden // 8, out.stride(0) // 8)
-        sort, combine = self._small_kernel("sort_routes"), self._small_kernel(f"combine_{programs.ELEMENTS[x.dtype]}")
+        sort, combine = self._small_kernel("sort_routes"), self._small_kernel(f"combine_{programs.ELEMENTS[out.dtype]}")
         sort_blocks, sort_threads = _sort_grid(routes, experts)
         combine_blocks = tokens * -(-vectors[0] // _COMBINE_THREADS)
 
@@ -146,13 +170,15 @@ class Cuda:
             expert_map: Tensor | None,
             workspace: Tensor | None,
             out: Tensor,
+            x_scale: Tensor | None = None,
         ) -> None:
             plan = _address(workspace) or self._device.allocate(end)
             given = ids.data_ptr(), _address(expert_map), *facts
             try:
                 argument = arguments.SORT.pack(*given, plan + sorted_at, plan, 0, 0, routes, 1, routes)
                 sort(sort_blocks + 1, sort_threads, argument)  # the last block writes the plan
-                gemms(x, gate_up, down, plan, plan + sorted_at, plan + y_at)
+                rows = quantize(x.data_ptr(), x_scale, 0, plan + fp8_x_at) if quantize else x.data_ptr()
+                gemms(rows, gate_up, down, plan, plan + sorted_at, plan + y_at)
                 argument = arguments.COMBINE.pack(*given, weights.data_ptr(), plan + y_at, out.data_ptr(), *vectors)
                 combine(combine_blocks, _COMBINE_THREADS, argument)
             finally:
@@ -162,13 +188,16 @@ class Cuda:
         return weighted
 
     def workspace_bytes(self, layer: Layer, rows: int, top_k: int | None) -> int:
-        return self._scratch_ends(layer, rows * (top_k or 1))[3 if top_k else 1]
+        return self._scratch_ends(layer, rows, top_k or 1)[-1 if top_k else -3]
 
-    def _scratch_ends(self, layer: Layer, routes: int) -> list[int]:
-        """Of the plan and the intermediate; in the top-k form, then of the sorted routes and down's results."""
+    def _scratch_ends(self, layer: Layer, tokens: int, top_k: int) -> list[int]:
+        """Of the plan, the intermediate, that and x in FP8; in the top-k form, the sorted routes and down's results."""
         hidden, intermediate = widths.whole_vectors(layer.hidden), widths.whole_vectors(layer.intermediate)
-        sizes = self._plan_bytes(layer.experts, routes), routes * intermediate * 2, routes * 4, routes * hidden * 2
-        return list(itertools.accumulate(-(-size // 128) * 128 for size in sizes))
+        routes = tokens * top_k
+        x = (routes, layer.gathered) if layer.gathered else (tokens, hidden)
+        in_fp8 = (_fp8_bytes(*shape) * layer.fp8 for shape in ((routes, intermediate), x))
+        plan = self._plan_bytes(layer.experts, routes)
+        return _ends(plan, routes * intermediate * 2, *in_fp8, routes * 4, routes * hidden * 2)
 
     def _plan_bytes(self, runs: int, slots: int) -> int:
         return arguments.PLAN.size + (runs + slots // self._design.max_width) * arguments.CHUNK.size
@@ -177,6 +206,15 @@ class Cuda:
         self._small_kernel("plan_counts")(
             1, _threads(experts), arguments.COUNTS.pack(plan, counts, experts, rows // experts)
         )
+
+
+def _ends(*sizes: int) -> list[int]:
+    """Of the parts of one allocation, each in whole cache lines."""
+    return list(itertools.accumulate(-(-size // 128) * 128 for size in sizes))
+
+
+def _fp8_bytes(rows: int, columns: int) -> int:
+    return rows * inputs.fp8_row_bytes(columns)
 
 
 def _sort_grid(routes: int, experts: int) -> tuple[int, int]:
@@ -200,12 +238,21 @@ def _top_k_facts(top_k: TopK, experts: int) -> tuple[int, ...]:
 
 
 def _gemm_facts(
-    scheme: Scheme, n: int, k: int, has_bias: bool, x_stride: int, out_stride: int, top_k: int
+    scheme: Scheme, fp8: bool, n: int, k: int, has_bias: bool, x_stride: int, out_stride: int, top_k: int
 ) -> tuple[int, ...]:
     """The fields of a Gemm struct that follow its pointers."""
     _, factors, global_scales, bias = parts = layouts.expert_parts(scheme, n, k, has_bias)
-    return sum(parts), x_stride * 2, out_stride * 2, n, k, top_k, bias and factors + global_scales
+    return (
+        sum(parts),
+        inputs.fp8_row_bytes(k) if fp8 else x_stride * 2,
+        out_stride * 2,
+        n,
+        k,
+        top_k,
+        bias and factors + global_scales,
+    )
 
 
 def _single_gemm_facts(gemm: Gemm, x: Tensor, out: Tensor) -> tuple[int, ...]:
-    return *_gemm_facts(gemm.scheme, gemm.n, gemm.k, False, x.stride(0), out.stride(0), gemm.top_k), *_NO_SECOND_GEMM
+    sizes = gemm.n, gemm.k, False, x.stride(0), out.stride(0), gemm.top_k
+    return *_gemm_facts(gemm.scheme, gemm.input_format == FP8, *sizes), *_NO_SECOND_GEMM

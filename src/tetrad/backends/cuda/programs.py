@@ -11,7 +11,7 @@ from tetrad.activations import FORMULAS
 from tetrad.backends.cuda import arguments
 from tetrad.backends.cuda.compiler import Program
 from tetrad.backends.cuda.designs import WGMMA, Design
-from tetrad.formats import GROUP_SIZES, Scheme
+from tetrad.formats import GROUP_SIZES, INT4, Scheme
 
 ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}  # PTX's names
 
@@ -23,8 +23,8 @@ def _wgmma(width: int) -> str:
     a = ",".join(f"%{count + i}" for i in range(4))
     return (
         f"template <> DEV void wgmma<{width}>(float* d, const u32 (&a)[4], u64 b, bool add) {{ asm volatile("
-        f'"{{.reg .pred p; setp.ne.u32 p, %{count + 5}, 0; wgmma.mma_async.sync.aligned.m64n{width}k16.f32." '
-        f'ELEMENT "." ELEMENT " {{{accumulators}}}, {{{a}}}, %{count + 4}, p, 1, 1, 0;}}" : {outputs} : '
+        f'"{{.reg .pred p; setp.ne.u32 p, %{count + 5}, 0; wgmma.mma_async.sync.aligned.m64n{width}" '
+        f'WGMMA_TYPES " {{{accumulators}}}, {{{a}}}, %{count + 4}, p, 1, 1" WGMMA_END ";}}" : {outputs} : '
         '"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((u32)add)); }\n'
     )
 
@@ -49,16 +49,25 @@ def routing(design: Design) -> Program:
     return Program("routing", f'{design.prelude}#include "combine.cuh"\n{sizes}', headers())
 
 
-def _block(
-    design: Design, kind: str, scheme: Scheme, dtype: torch.dtype, header: str, struct: arguments.Arguments, call: str
-) -> Program:
+def quantize(design: Design) -> Program:
+    """The kernels that quantize x to FP8."""
+    return Program("quantize", f'{design.prelude}#include "quantize.cuh"\n{_sizes(arguments.QUANTIZE)}', headers())
+
+
+def _block(design: Design, kind: str, scheme: Scheme, dtype: torch.dtype, fp8: bool, call: str) -> Program:
     """A program around block.cuh. Its kernel has the program's name."""
-    name = f"{kind}_{scheme.name}_{ELEMENTS[dtype]}"
+    element = ELEMENTS[dtype]
+    name = f"{kind}_{scheme.name}_{element}{'_fp8' * fp8}"
+    header, struct = ("dense.cuh", arguments.DENSE) if kind == "dense" else ("gemm.cuh", arguments.GEMM)
+    types = f"k32.f32.{'e4m3' if scheme.format == INT4 else 'e5m2'}.e4m3" if fp8 else f"k16.f32.{element}.{element}"
+    macros = {"ELEMENT": element, "WGMMA_TYPES": types, "WGMMA_END": "" if fp8 else ", 0"}
     flags = {format.upper(): format == scheme.format for format in GROUP_SIZES}
-    flags |= {"ZEROS": scheme.zeros, "FP16_SCALES": scheme.fp16_scales, "FP16": dtype == torch.float16}
+    flags |= {"ZEROS": scheme.zeros, "FP16_SCALES": scheme.fp16_scales, "TABLES": scheme.tables}
+    flags |= {"FP16": dtype == torch.float16, "FP8": fp8}
     source = (
-        f'{design.prelude}#define ELEMENT "{ELEMENTS[dtype]}"\n'
-        f"constexpr bool {', '.join(f'{flag} = {int(value)}' for flag, value in flags.items())};\n"
+        design.prelude
+        + "".join(f'#define {macro} "{text}"\n' for macro, text in macros.items())
+        + f"constexpr bool {', '.join(f'{flag} = {int(value)}' for flag, value in flags.items())};\n"
         f"constexpr int GROUP = {scheme.group};\n"
         f'#include "{header}"\n{_sizes(struct)}'
         f"static_assert(sizeof(Shared) <= SHARED_BYTES && PIECE_BYTES == {layouts.piece_bytes(scheme)});\n"
@@ -68,30 +77,30 @@ def _block(
     return Program(name, source, headers())
 
 
-def gemm(design: Design, scheme: Scheme, dtype: torch.dtype) -> Program:
-    return _block(design, "gemm", scheme, dtype, "gemm.cuh", arguments.GEMM, "run_gemms<1, identity, false>")
+def gemm(design: Design, scheme: Scheme, dtype: torch.dtype, fp8: bool = False) -> Program:
+    return _block(design, "gemm", scheme, dtype, fp8, "run_gemms<1, identity, false>")
 
 
-def layer(design: Design, scheme: Scheme, dtype: torch.dtype, activation: str, gated: bool) -> Program:
+def layer(
+    design: Design, scheme: Scheme, dtype: torch.dtype, activation: str, gated: bool, fp8: bool = False
+) -> Program:
     kind, call = f"layer_{activation}{'_ungated' * (not gated)}", f"run_gemms<2, {activation}, {str(gated).lower()}>"
-    return _block(design, kind, scheme, dtype, "gemm.cuh", arguments.GEMM, call)
+    return _block(design, kind, scheme, dtype, fp8, call)
 
 
-def dense(design: Design, scheme: Scheme, dtype: torch.dtype) -> Program:
-    return _block(design, "dense", scheme, dtype, "dense.cuh", arguments.DENSE, "run_dense")
+def dense(design: Design, scheme: Scheme, dtype: torch.dtype, fp8: bool = False) -> Program:
+    return _block(design, "dense", scheme, dtype, fp8, "run_dense")
 
 
 def everything(
-    design: Design, schemes: Iterable[Scheme], dtype: torch.dtype, only_activation: str | None = None
+    design: Design, schemes: Iterable[Scheme], dtype: torch.dtype, only_activation: str | None = None, fp8: bool = False
 ) -> list[Program]:
     """All that weights of these schemes can need, with activations of one type."""
     names = [only_activation] if only_activation else list(FORMULAS)
     layers = [(name, gated) for name in names for gated in (True, False) if gated or FORMULAS[name].up is None]
     found = [routing(design)]
     for scheme in schemes:
-        found += [
-            gemm(design, scheme, dtype),
-            dense(design, scheme, dtype),
-            *(layer(design, scheme, dtype, *each) for each in layers),
-        ]
-    return found
+        kind, in_fp8 = (design, scheme, dtype), fp8 or scheme.tables
+        found += [quantize(design)] if in_fp8 else []
+        found += [gemm(*kind, in_fp8), dense(*kind, in_fp8), *(layer(*kind, *each, in_fp8) for each in layers)]
+    return list(dict.fromkeys(found))

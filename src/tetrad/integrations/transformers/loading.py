@@ -41,7 +41,7 @@ def load(
     if mapped and device is not None:
         raise ValueError("pass device or device_map, not both")
     projections.check_rounding(quantize, group_size)
-    inputs.check_format(modes["input_format"], quantize or modes["input_format"], "quantize")
+    inputs.check_format(modes["input_format"], quantize, "quantize")
     dtype = options.pop("torch_dtype", dtype)
     dtype = None if dtype == "auto" else getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     check_dtype(dtype)

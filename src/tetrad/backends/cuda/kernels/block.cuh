@@ -5,11 +5,11 @@
 //   warp  9      relay: fences the gathered tokens for wgmma             load.cuh
 //   warps 10-11  gatherers: copy token rows, and write the item's notes  load.cuh
 //
-// Shared memory (pipeline.cuh): a ring of stages, then in the last 6 KiB 2 items with their notes, and the barriers.
+// Shared memory (pipeline.cuh): a ring of stages, then in the last few KiB 2 items with their notes, and the barriers.
 //
 //   barrier   one per   waited on by      arrivals
 //   listed    item      all other warps   the scheduler
-//   noted     item      consumers         2 gatherer warps, one with the factors' bytes
+//   noted     item      consumers         2 gatherer warps, one with the factors' bytes; with FP8, its lanes too
 //   retired   item      scheduler         11 other warps
 //   granted   stage     gatherers         the scheduler, once the stage's bytes are free
 //   landed    stage     relay             64 gatherer threads
@@ -39,7 +39,7 @@ DEV void run_block(const GemmArgs& args, Schedule schedule, Consume consume) {
       barrier_init(stage.empty, CONSUMER_THREADS / 32);
     }
     if (const int i = WARPS - 1 - warp; i < ITEM_SLOTS) {
-      barrier_init(shared.listed[i], 1), barrier_init(shared.noted[i], 1 + COPY_ARRIVALS);
+      barrier_init(shared.listed[i], 1), barrier_init(shared.noted[i], 1 + COPY_ARRIVALS + FP8 * 32);
       barrier_init(shared.retired[i], WARPS - (WGMMA ? 1 : 2));
     }
   }
@@ -54,7 +54,7 @@ DEV void run_block(const GemmArgs& args, Schedule schedule, Consume consume) {
     else if (warp != 9) gather_tokens(args, warp == 10);
     if constexpr (!BULK) wait_for_copies();
   } else {
-    if (warp == 1) prefetch_small_x(args);
+    if (!FP8 && warp == 1) prefetch_small_x(args);
     if constexpr (WGMMA) grow_registers<CONSUMER_REGISTERS>();
     consume();
   }

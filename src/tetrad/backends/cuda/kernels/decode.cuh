@@ -3,6 +3,9 @@
 // Each decoded weight is its exact value, rounded at most once to the activations' type, divided by its row's factor.
 // layouts.py, scaling.py and fp4_words.py say how it was packed. programs.py defines the scheme:
 // INT4, MXFP4 or NVFP4; GROUP, which is 0 for a whole row; ZEROS; FP16_SCALES; and FP16, for the activations.
+//
+// With FP8, INT4 is decoded to FP16 and rounded again to E4M3. MXFP4 fits E5M2, which is the high byte of an FP16, or
+// with TABLES comes straight from a table of the group's eight magnitudes.
 #pragma once
 #include "plan.cuh"
 
@@ -11,6 +14,8 @@ constexpr int PANEL_ROWS = 128, PIECE_COLUMNS = 128, PIECE_CODES = 4096;
 constexpr int GROUP_COLUMNS = GROUP ? GROUP : PIECE_COLUMNS, PIECE_GROUPS = PIECE_COLUMNS / GROUP_COLUMNS;
 constexpr int QUAD_SCALES = GROUP ? PIECE_GROUPS * (INT4 ? 4 : 2) : 0, QUAD_ZEROS = ZEROS ? PIECE_GROUPS : 0;  // bytes
 constexpr int PIECE_BYTES = PIECE_CODES + 32 * (QUAD_SCALES + QUAD_ZEROS);
+
+constexpr bool TO_FP16 = FP16 || FP8;
 
 // Of a pair that holds the even row's value and the odd row's, the one for register i of a fragment, in both halves.
 DEV u32 of_row(u32 pair, int i) { return i % 2 ? high_twice(pair) : low_twice(pair); }
@@ -23,14 +28,14 @@ DEV u32 narrow_scales(u32 pair) {
 
 // `zeros` holds both rows' zero points in bytes 0 and 2, as `codes` holds its codes.
 DEV void decode_int4(u32 codes, u32 scales, u32 zeros, u32 (&a)[4]) {
-  constexpr bool HALF_SCALES = GROUP ? FP16_SCALES : FP16;
-  if constexpr (FP16 && !HALF_SCALES) scales = narrow_scales(scales);
+  constexpr bool HALF_SCALES = GROUP ? FP16_SCALES : TO_FP16;
+  if constexpr (TO_FP16 && !HALF_SCALES) scales = narrow_scales(scales);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const u32 mask = 0x000f000f << i % 2 * 4, shifted = codes >> i / 2 * 8;
-    if constexpr (FP16) {
-      // Under these exponents, a nibble counts sixteenths in either place.
-      const u32 exponent = i % 2 ? 0x44004400 : 0x54005400;
+    if constexpr (TO_FP16) {
+      // Under these exponents, a nibble counts 2^-4 in either place; with FP8 2^-12, so that weights stay below 240.
+      const u32 exponent = (i % 2 ? 0x44004400 : 0x54005400) - FP8 * 0x20002000;
       const u32 steps = subtract_pair<true>(mask_and_set(shifted, mask, exponent), zeros & mask | exponent);
       a[i] = multiply_pair<true>(steps, of_row(scales, i));
     } else if constexpr (HALF_SCALES) {
@@ -54,14 +59,22 @@ DEV u32 rotate_left(u32 bits, int by) { return __funnelshift_l(bits, bits, by); 
 
 // Every product is exact.
 DEV void decode_fp4(u32 codes, u32 scales, u32 (&a)[4]) {
-  if constexpr (MXFP4) scales = FP16 ? narrow_scales(scales & 0x7f807f80) : scales & 0x7f807f80;
+  if constexpr (MXFP4) scales = TO_FP16 ? narrow_scales(scales & 0x7f807f80) : scales & 0x7f807f80;
   else scales = FP16 ? (scales & 0x0ff00ff0) * 8 : mask_and_set(scales, 0x0ff00ff0, 0x70007000);
   const u32 views[4] = {codes, codes << 4, codes << 6 ^ rotate_left(codes, 10), codes << 6 ^ rotate_left(codes, 12)};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const u32 values = views[i] & 0x81c081c0;  // in BF16, times 2^-126; moved for FP16, times 2^-14
-    a[i] = multiply_pair<FP16>(FP16 ? values * 9 & 0x8e008e00 : values, of_row(scales, i));
+    a[i] = multiply_pair<TO_FP16>(TO_FP16 ? values * 9 & 0x8e008e00 : values, of_row(scales, i));
   }
+}
+
+// Four of a word's eight codes, which are of one row. `scale` is 254 for the row's largest, whose 1.0 becomes 2^13.
+// A scale more than 2^26 below that counts as 2^26 below.
+DEV u32 look_up_fp4(u32 codes, int half, u32 scale) {
+  const u32 exponent = max(scale, 228u) - 226;
+  const u32 small = exponent * 0x04040400 + 0x01fffc00, large = exponent * 0x04040404 + 0x0a080604;
+  return mask_and_set(codes << half * 4, 0x80808080, pick_bytes(small, large, (codes & 0x77777777) >> half * 16));
 }
 
 // A thread's scales and zero points for a piece, or for one of its two halves.
@@ -74,7 +87,7 @@ struct Groups {
 
   DEV void load(u32 scales_at, u32 zeros_at, int part) {
     if constexpr (GROUP > 0) scales = load_shared<SCALE_BYTES>(scales_at + part * (QUAD_SCALES - SCALE_BYTES));
-    else scales.x = FP16 ? 0x78007800 : 0x7f007f00;  // the largest power of two
+    else scales.x = TO_FP16 ? 0x78007800 : 0x7f007f00;  // the largest power of two
     if constexpr (ZEROS) zeros = load_shared<ZERO_BYTES>(zeros_at + part * (QUAD_ZEROS - ZERO_BYTES)).x;
   }
 
@@ -84,6 +97,19 @@ struct Groups {
     const u32 pair = word(scales, INT4 ? group : group / 2);
     if constexpr (INT4) decode_int4(codes, pair, ZEROS ? __byte_perm(zeros, 0, group * 0x1111) : 0x00880088, a);
     else decode_fp4(codes, group % 2 ? rotate_left(pair, 24) : pair, a);
+  }
+
+  // In FP8: the even row's four weights of that fragment, and the odd row's.
+  DEV void decode(const uint4& codes, int k, u32* a) const {
+    u32 wide[4];
+    if constexpr (!TABLES) decode(word(codes, k), k, wide);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      if constexpr (TABLES)
+        a[row] = look_up_fp4(word(codes, k / 2 * 2 + row), k % 2, __byte_perm(scales.x, 0, 0x4440 + row * 2 + k / 2));
+      else if constexpr (MXFP4) a[row] = __byte_perm(wide[row], wide[row + 2], 0x7531);
+      else a[row] = join_pairs(round_to_e4m3(wide[row]), round_to_e4m3(wide[row + 2]));
+    }
   }
 };
 
@@ -95,7 +121,8 @@ struct Factors {
   DEV explicit Factors(u32 at) : stored(load_shared<NVFP4 ? 8 : 4 * ROW_BYTES>(at)) {}
 
   DEV float of(int row) const {
-    const float decoded = NVFP4 ? 0x1p7f : MXFP4 ? 0x1p-1f : FP16 ? 0x1p-11f : row % 2 ? 0x1p2f : 0x1p6f;
+    const float of_int4 = FP8 ? 0x1p-3f : FP16 ? 0x1p-11f : row % 2 ? 0x1p2f : 0x1p6f;
+    const float decoded = NVFP4 ? 0x1p7f : TABLES ? 0x1p-13f : MXFP4 ? 0x1p-1f : of_int4;
     const u32 exponent = __byte_perm(stored.x, 0, 0x4440 + row) << 23;
     if constexpr (NVFP4) return __uint_as_float(row % 2 ? stored.y : stored.x) * decoded;
     else if constexpr (GROUP == 0) return widen<FP16_SCALES>(row < 2 ? stored.x : stored.y, row % 2) * decoded;

@@ -64,6 +64,7 @@ DEV void consume_dense(const DenseArgs& args) {
     warp_arrive(ring.empty());
     if (args.cluster > 1) sync_threads_named<CONSUMER_THREADS>();  // the sums replace the stages
     if (slab >= item.end_slab || (split > 1 && group == 1)) continue;
+    scale_tokens<MAX_WIDTH>(acc, queue.notes(), width);
     const bool vector = split < 4 && gemm.n % 4 == 0;
     float4* slot = args.cluster > 1 ? (float4*)shared_memory().ring
                                     : args.partials + (u64)(blockIdx.x + item.chunk) * args.slot_size();

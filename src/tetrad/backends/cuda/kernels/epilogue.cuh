@@ -35,6 +35,21 @@ DEV void reduce_split(Accumulators& acc, const Ring& ring, int group, int split,
   }
 }
 
+// With FP8, undoes the tokens' scales. They are powers of two, so this rounds nothing.
+template <int WIDTH>
+DEV void scale_tokens(Accumulators& acc, const Notes& notes, int width) {
+#pragma unroll
+  for (int j = 0; j < FP8 * WIDTH / 8; ++j) {
+    if (j % 4 == 2 && j * 8 >= width) break;
+#pragma unroll
+    for (int t = 0; t < 2; ++t) {
+      const float scale = __uint_as_float(load_shared<4>(notes.token_scale(j * 8 + threadIdx.x % 4 * 2 + t)).x);
+#pragma unroll
+      for (int row = 0; row < 4; ++row) acc[row / 2][j * 4 + row % 2 * 2 + t] *= scale;
+    }
+  }
+}
+
 // A thread's four rows of a tile.
 struct Rows {
   u32 routes_at, factors_at;  // in shared memory; of token 0 and of row 0

@@ -1,6 +1,7 @@
 // Filling the ring and the notes: weights by bulk copies where the chip has them, token rows by a gather.
 // These warps share issue slots with the consumers, which have none to spare, so their loops are kept very short.
 #pragma once
+#include "fp8_rows.cuh"
 #include "pipeline.cuh"
 
 // An SM's reads return roughly in order, and its first token rows are requested later than its first weights, because
@@ -59,13 +60,13 @@ DEV void load_weights(LoaderRing& ring, const Gemm& gemm, const Item& item, bool
   else load_weights<4>(ring, gemm, item, shared);
 }
 
-// Eight threads copy 64 columns of a token. Columns past K become zeros. So do the tokens that fill up the width,
+// Eight threads copy 128 bytes of a token. Columns past K become zeros. So do the tokens that fill up the width,
 // because zeros draw less power, and power sets the clock.
 template <int WIDTH>
 DEV void gather(Ring& ring, const Item& item, const Gemm& gemm, const u32 (&rows)[WIDTHS]) {
   const u32 thread = threadIdx.x % GATHER_THREADS, token = thread / 8, split = item.split;
   const u32 swizzled = STAGE_TOKENS + token * 128 + (thread % 8 ^ token) * 16;
-  const int last = (item.skipped + item.steps * split - 1) * PIECE_COLUMNS, mine = gemm.k - thread % 8 * 8;
+  const int last = (item.skipped + item.steps * split - 1) * PIECE_COLUMNS, mine = gemm.k - thread % 8 * 8 * !FP8;
   const int mine_in_last_row = WIDTH - 8 + token < item.count ? mine : 0;
   int stages = item.stages, k = item.skipped * PIECE_COLUMNS;
 #pragma unroll 1
@@ -75,17 +76,17 @@ DEV void gather(Ring& ring, const Item& item, const Gemm& gemm, const u32 (&rows
     u32 to = ring.address() + swizzled, parts = split;
 #pragma unroll 1
     do {
-      const char* x = gemm.x + thread % 8 * 16 + k * 2u;
+      const char* x = gemm.x + thread % 8 * 16 + k * (FP8 ? 1u : 2u);
       pin(x);
 #pragma unroll
       for (int i = 0; i < WIDTH / 8; ++i) {
         const char* from = row_address(x, rows[i], 16);
         const int columns = i == WIDTH / 8 - 1 ? mine_in_last_row : mine;
         copy_16(to + i * 1024, from, k >= columns);
-        copy_16(to + i * 1024 + WIDTH * 128, from + 128, k + 64 >= columns);
+        if constexpr (!FP8) copy_16(to + i * 1024 + WIDTH * 128, from + 128, k + 64 >= columns);
       }
       k = k == last ? 0 : k + PIECE_COLUMNS;  // each tile starts again at column 0
-      to += WIDTH * 256;
+      to += WIDTH * TOKEN_BYTES;
     } while (WIDTH * 2 <= MAX_SPLIT_TOKENS && --parts);
     barrier_arrive_after_copies(ring.landed());
   } while (--stages);
@@ -132,6 +133,16 @@ DEV void note_routes(const ItemQueue& queue, const Routes& routes) {
   warp_arrive(queue.noted());
 }
 
+DEV void note_token_scales(const ItemQueue& queue, const Gemm& gemm, const Item& item, const Routes& x_rows) {
+#pragma unroll
+  for (int i = 0; i < LANE_ROUTES; ++i) {
+    const int token = i * 32 + lane_index();
+    const char* from = row_address(gemm.x + row_scale_offset(gemm.k), x_rows.of_lane[i], 16);
+    copy_16(queue.notes().token_scale(token), from, token >= item.count || item.quantizes());
+  }
+  barrier_arrive_after_copies(queue.noted());
+}
+
 DEV void gather_tokens(const GemmArgs& args, bool first_warp) {
   Ring ring;
   for (ItemQueue queue;;) {
@@ -141,6 +152,7 @@ DEV void gather_tokens(const GemmArgs& args, bool first_warp) {
     Routes x_rows(args, item);
     if (first_warp) note_routes(queue, x_rows);
     else note_factors(queue, gemm, item);
+    const ItemQueue noting = queue;
     queue.pop();
     // A route that is out of range reads row 0, and its results are not stored.
 #pragma unroll
@@ -148,12 +160,10 @@ DEV void gather_tokens(const GemmArgs& args, bool first_warp) {
     u32 rows[WIDTHS];  // offsets in units of 16 bytes, which is why x may span at most 64 GiB
 #pragma unroll
     for (int i = 0; i < WIDTHS; ++i) rows[i] = x_rows.get(i, threadIdx.x % GATHER_THREADS / 8);
-    // These rows come from items earlier in the queue, so blocks that are already running hold all of them.
-    if (item.gemm == 1) {
-      const int* finished = &args.plan->chunks()[item.chunk].finished;
-      while (__any_sync(ALL_LANES, load_acquire(finished) < args.gemms[0].panels() * 2 * 4)) {}
-    }
-    with_width(item.width(), [&]<int WIDTH>() { gather<WIDTH>(ring, item, gemm, rows); });
+    if (item.gemm == 1 && !item.quantizes())
+      wait_for_progress(args, item, args.gemms[0].quarter_slabs() + FP8 * item.count);
+    if (FP8 && !first_warp) note_token_scales(noting, gemm, item, x_rows);
+    if (!item.quantizes()) with_width(item.width(), [&]<int WIDTH>() { gather<WIDTH>(ring, item, gemm, rows); });
   }
 }
 

@@ -9,9 +9,10 @@ using Accumulators = float[2][MAX_WIDTH / 2];
 // wgmma's descriptor for token rows of 128 swizzled bytes, 1024 bytes per 8 rows.
 DEV u64 token_descriptor(u32 address) { return 1ull << 62 | 64ull << 32 | address / 16; }
 
-constexpr int MMA_WIDTH = 8;  // here the decode is the limit, and mma.sync gets in its way less than wgmma
+// Here the decode is the limit, and mma.sync gets in its way less than wgmma. On Hopper, only wgmma takes FP8.
+constexpr int MMA_WIDTH = FP8 ? 0 : 8;
 // Up to here, leaving the main loop costs as much as a tile of short K. The longest decodes leave too few registers.
-constexpr int STREAMED = !WGMMA || (FP16_SCALES && !FP16) ? 32 : 64;
+constexpr int STREAMED = !WGMMA || (FP16_SCALES && !TO_FP16) ? 32 : 64;
 
 // Where a thread finds its operands in a stage.
 struct Operands {
@@ -20,59 +21,70 @@ struct Operands {
 
   DEV Operands(u32 group, u32 split, u32 width) {
     pin(split);  // or this is computed for all 16 widths ahead of the loop over tiles, and spills
+    const bool may_be_quarter = width * 4 <= MAX_SPLIT_TOKENS;
     codes = group * 2 * PIECE_BYTES + threadIdx.x % 128 * 16;
+    if constexpr (FP8) codes += threadIdx.x % 2 * 16 + threadIdx.x % 4 / 2 * (PIECE_CODES / 2 - 16);
     scales = group * 2 * PIECE_BYTES + PIECE_CODES + threadIdx.x % 128 / 4 * QUAD_SCALES;
     zeros = group * 2 * PIECE_BYTES + PIECE_CODES + 32 * QUAD_SCALES + threadIdx.x % 128 / 4 * QUAD_ZEROS;
 #pragma unroll
     for (u32 slab = 0; slab < 2; ++slab)
-      tokens[slab] = STAGE_TOKENS + (group * 2 + (width * 4 <= MAX_SPLIT_TOKENS ? slab : 0)) * split / 4 * width * 256;
+      tokens[slab] = STAGE_TOKENS + (group * 2 + (may_be_quarter ? slab : 0)) * split / 4 * width * TOKEN_BYTES;
   }
 };
 
-// All three loops run through `stages` stages, and leave the last one unreleased. If that is more than one tile's `steps`,
-// they call store_tile after each tile but the last. They give the same bits.
+// Starts the wgmmas of one stage. One batch is decoded while the one before it is multiplied.
+template <int WIDTH>
+DEV void start_stage(Accumulators& acc, u32 stage, const Operands& mine, bool add) {
+  // With FP8 any order of columns will do, so a thread reads twice as many from half as many groups, and prepares fewer
+  // scales. fp8_rows.cuh gives that order, which also keeps the reads in different banks.
+  constexpr int STEPS = FP8 ? 4 : 8, BATCH = TABLES ? 8 : STEPS;  // wgmmas: per slab, and at a time
+  Groups<FP8 ? 2 : 1> groups[2];                                  // [slab]
+  uint4 codes[2][2];                                              // [half][slab]
+  u64 tokens[2];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const u32 piece = stage + i % 2 * PIECE_BYTES;
+    if (i < 2) groups[i].load(piece + mine.scales, piece + mine.zeros, FP8 ? threadIdx.x % 4 / 2 : 0);
+    if (i < 2) pin(tokens[i] = token_descriptor(stage + mine.tokens[i]));
+    const u32 at = FP8 ? piece + (mine.codes ^ i / 2 * 16) : piece + mine.codes + i / 2 * (PIECE_CODES / 2);
+    codes[i / 2][i % 2] = load_shared<16>(at);
+  }
+#pragma unroll
+  for (int first = 0; first < 2 * STEPS; first += BATCH) {
+    u32 a[BATCH][4];
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      const int k = (first + i) / 2, slab = i % 2;
+      if constexpr (FP8) groups[slab].decode(codes[0][slab], k, a[i]), groups[slab].decode(codes[1][slab], k, a[i] + 2);
+      else groups[slab].decode(word(codes[k / 4][slab], k % 4), k, a[i]);
+#pragma unroll
+      for (u32& part : a[i]) pin(part);
+    }
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      const int k = (first + i) / 2, slab = i % 2;
+      const u64 b = tokens[WIDTH * 4 <= MAX_SPLIT_TOKENS ? slab : 0];  // only a quarter tile's slabs differ
+      wgmma<WIDTH>(acc[slab], a[i], b + k / 4 * WIDTH * 8 + k % 4 * 2, k > 0 || add);
+    }
+    wgmma_commit();
+  }
+}
 
-// One batch is decoded while the one before it is multiplied. No wgmma is left running at the end of an iteration:
-// with this many loops, ptxas would then serialise them all.
+// All three loops run through `stages` stages, and leave the last one unreleased. If that is more than a tile's
+// `steps`, they call store_tile after each tile but the last. They give the same bits.
+
+// No wgmma is left running at the end of an iteration: with this many loops, ptxas would then serialise them all.
 template <int WIDTH, class StoreTile>
 DEV void multiply_wgmma(Accumulators& acc, Ring& ring, int group, int split, int steps, int stages,
                         StoreTile store_tile) {
-  constexpr int BATCH = 8;  // wgmmas
   const Operands mine(group, split, WIDTH);
   int step = 0;
 #pragma unroll 1
   do {
     ring.advance(stage_bytes(WIDTH, split));
     barrier_wait(ring.full(), ring.parity());
-    Groups<1> groups[2];  // [slab]
-    uint4 codes[2][2];    // [64 columns][slab]
-    u64 tokens[2];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const u32 piece = ring.address() + i % 2 * PIECE_BYTES;
-      if (i < 2) groups[i].load(piece + mine.scales, piece + mine.zeros, 0);
-      if (i < 2) pin(tokens[i] = token_descriptor(ring.address() + mine.tokens[i]));
-      codes[i / 2][i % 2] = load_shared<16>(piece + mine.codes + i / 2 * (PIECE_CODES / 2));
-    }
-#pragma unroll
-    for (int first = 0; first < 16; first += BATCH) {
-      u32 a[BATCH][4];
-#pragma unroll
-      for (int i = 0; i < BATCH; ++i) {
-        const int k = (first + i) / 2, slab = i % 2;
-        groups[slab].decode(word(codes[k / 4][slab], k % 4), k, a[i]);
-#pragma unroll
-        for (u32& part : a[i]) pin(part);
-      }
-      wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < BATCH; ++i) {
-        const int k = (first + i) / 2, slab = i % 2;
-        const u64 b = tokens[WIDTH * 4 <= MAX_SPLIT_TOKENS ? slab : 0];  // only a quarter tile's slabs differ
-        wgmma<WIDTH>(acc[slab], a[i], b + k / 4 * WIDTH * 8 + k % 4 * 2, k > 0 || step > 0);
-      }
-      wgmma_commit();
-    }
+    start_stage<WIDTH>(acc, ring.address(), mine, step > 0);
     wgmma_wait();
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) pin(acc[i % 2][i / 2]);

@@ -16,6 +16,7 @@ struct Gemm {
 
   DEV int panels() const { return ceil_div(n, PANEL_ROWS); }
   DEV int depth() const { return ceil_div(k, PIECE_COLUMNS); }
+  DEV int quarter_slabs() const { return panels() * 2 * 4; }  // a chunk's `finished`, once every warp has stored
   DEV const char* expert(int index) const { return weights + index * expert_bytes; }
   DEV const char* factors(int index) const { return expert(index) + (u64)panels() * depth() * 2 * PIECE_BYTES; }
 };
@@ -45,11 +46,13 @@ struct __align__(16) Item {
   int skipped;         // pieces of K before its own; only an item of one tile has any
 
   DEV int width() const { return (count + 7) & ~7; }
+  // With FP8, an item without stages quantizes `steps` tokens of the intermediate, after the first `skipped`.
+  DEV bool quantizes() const { return FP8 && !stages; }
 };
 
 constexpr int STAGE_WEIGHTS = 4 * PIECE_BYTES;
 constexpr int STAGE_TOKENS = (STAGE_WEIGHTS + 1023) / 1024 * 1024;  // where they start, aligned for the swizzle
-constexpr int RING_BYTES = SHARED_BYTES - 6 * 1024;
+constexpr int RING_BYTES = SHARED_BYTES - (FP8 ? 10 : 6) * 1024;
 constexpr int STAGES = 16;     // sets of barriers, more than the ring ever holds stages
 constexpr int ITEM_SLOTS = 2;  // items a block may hold: more would prefetch further, and balance worse
 constexpr int GATHER_THREADS = 64, CONSUMER_THREADS = 256;
@@ -63,8 +66,9 @@ constexpr int LANE_ROUTES = (MAX_WIDTH + 31) / 32;
 // global memory would queue behind a full ring of weights, which takes longer than a tile of short K.
 struct Notes {
   u32 routes[32 * LANE_ROUTES];  // padding is out of range
-  char factors[ITEM_FACTORS];
+  char factors[ITEM_FACTORS + FP8 * MAX_WIDTH * 16];  // with FP8, then the tokens' scales
 
+  DEV u32 token_scale(int token) const { return shared_address(factors) + ITEM_FACTORS + token * 16; }
   DEV u32 factors_of_row_0(const Item& item) const {
     return shared_address(factors) - (u32)item.slab / 2 * PANEL_ROWS * Factors::ROW_BYTES;
   }
@@ -100,6 +104,12 @@ DEV void with_width(int width, Body body) {
   else with_width<MIDDLE + 1, HIGH>(width, body);
 }
 
+// Called by a whole warp. The progress comes from items earlier in the queue, which running blocks hold.
+DEV void wait_for_progress(const GemmArgs& args, const Item& item, int wanted) {
+  const int* finished = &args.plan->chunks()[item.chunk].finished;
+  while (__any_sync(ALL_LANES, load_acquire(finished) < wanted)) {}
+}
+
 // A warp's position in the queue of items.
 struct ItemQueue {
   u32 index = 0;
@@ -122,8 +132,13 @@ struct ItemQueue {
   }
 };
 
-// A stage is four pieces, then 2 * split blocks of [width tokens][64 columns] in wgmma's 128-byte swizzle.
-DEV u32 stage_bytes(int width, int split) { return STAGE_TOKENS + width * split * PIECE_COLUMNS * 2; }
+// A stage is four pieces, then `split` times 128 columns as blocks of [width tokens][128 bytes] in wgmma's swizzle.
+// Adding up a split tile takes 512 bytes per token there.
+constexpr int TOKEN_BYTES = FP8 ? PIECE_COLUMNS : 2 * PIECE_COLUMNS;
+
+DEV u32 stage_bytes(int width, int split) {
+  return STAGE_TOKENS + width * (FP8 && split > 1 ? 4 : split) * TOKEN_BYTES;
+}
 
 // A warp's position in the ring. Stages take only the bytes they need, so Hopper's holds 4 of the widest or 11 of
 // the narrowest: tiles that are bound by memory get the deepest prefetch. Every warp computes the same positions.

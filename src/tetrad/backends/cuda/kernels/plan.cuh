@@ -25,7 +25,7 @@ struct __align__(16) Chunk {
   u16 shared;    // other chunks read this expert's weights too
   int first;     // slot
   int count;
-  int finished;  // progress of a layer's first GEMM on this chunk, counted from 0 by the GEMM kernel
+  int finished;  // progress of a layer's first GEMM on this chunk, then the tokens that are quantized; from 0
 };
 
 struct Plan {

@@ -274,6 +274,39 @@ template <bool HALF> DEV float widen(u32 pair, int which) {
   return d;
 }
 
+// Each of the four low nibbles of `picks` is below 8. __byte_perm would mask them again.
+DEV u32 pick_bytes(u32 low, u32 high, u32 picks) {
+  u32 d;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(d) : "r"(low), "r"(high), "r"(picks));
+  return d;
+}
+
+// Pairs of E4M3 values, from two floats, from an FP16 pair, and back to that.
+DEV u16 round_to_e4m3(float low, float high) {
+  u16 d;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(d) : "f"(high), "f"(low));
+  return d;
+}
+
+DEV u16 round_to_e4m3(u32 pair) {
+  u16 d;
+  asm("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;" : "=h"(d) : "r"(pair));
+  return d;
+}
+
+DEV u32 widen_e4m3(u16 pair) {
+  u32 d;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(d) : "h"(pair));
+  return d;
+}
+
+// ptxas makes this a part of the conversions.
+DEV u32 join_pairs(u16 low, u16 high) {
+  u32 d;
+  asm("mov.b32 %0, {%1, %2};" : "=r"(d) : "h"(low), "h"(high));
+  return d;
+}
+
 // Unlike fminf and fmaxf, these two pass a NaN on.
 DEV float at_most(float a, float b) {
   float d;

@@ -6,6 +6,7 @@
 //
 // An item is made finer by holding fewer tiles (short K) or a tile of fewer slabs with its K split (long K).
 // The cut depends only on the plan, the shape and the grid, never on which block claims what.
+// With FP8, the items that quantize each chunk's intermediate lie between a layer's two GEMMs.
 #pragma once
 #include "load.cuh"
 
@@ -21,6 +22,11 @@ constexpr int HALVES_PERCENT = 80, QUARTERS_PERCENT = 30;
 // A split multiplies the token bytes loaded per weight byte. These are the most tokens times split that it is worth
 // in a busy launch. One whose SMs would otherwise idle goes up to MAX_SPLIT_TOKENS.
 constexpr int BUSY_HALVES = MAX_SPLIT_TOKENS < 128 ? MAX_SPLIT_TOKENS : 128, BUSY_QUARTERS = BUSY_HALVES < 64 ? 32 : 64;
+
+DEV Item quantizing_item(const Chunk& chunk, int index, int part, int halvings) {
+  const int begin = chunk.count * part >> halvings, end = chunk.count * (part + 1) >> halvings;
+  return {chunk.count, chunk.first, index, chunk.expert, 1, 1, end - begin, 0, 2, 0, begin};
+}
 
 template <int GEMMS>
 DEV void schedule(const GemmArgs& args) {
@@ -51,10 +57,23 @@ DEV void schedule(const GemmArgs& args) {
   const int size = lane < GEMMS * LEVELS ? ((level == LEVELS - 1 ? chunks : next_chunk) - first_chunk) * items : 0;
   const int stop = warp_running_sum(size);
   const int start = stop - size, slabs = tile_slabs(split), end_slab = 2 * gemm.panels();
+  // Up to 16 tokens are quantized at a time, so chunks are halved if any has more, and again if any has over 48.
+  const int halvings = FP8 ? __popc(__ballot_sync(ALL_LANES, (lane == 2 || lane == 6) && tails < chunks)) : 0;
 
   ItemQueue queue;
   for (LoaderRing ring;;) {
     ticket = __reduce_add_sync(ALL_LANES, ticket);
+    if constexpr (FP8 && GEMMS == 2) {
+      const int between = ticket - __shfl_sync(ALL_LANES, stop, LEVELS - 1), index = between >> halvings;
+      if (between >= 0 && index < chunks) {
+        queue.push(quantizing_item(plan->chunks()[index], index, between - (index << halvings), halvings));
+        queue.wait_for_room();
+        ticket = claim();
+        __syncwarp();
+        continue;
+      }
+      if (between >= 0) ticket -= chunks << halvings;
+    }
     const int owner = __popc(__ballot_sync(ALL_LANES, ticket >= stop));
     if (owner == 32) break;
     const u32 mine = ticket - start, chunk_offset = mine / items;
