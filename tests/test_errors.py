@@ -96,7 +96,7 @@ BAD = {
         "dtype": [torch.float32, "half"],
         "input_columns": [torch.arange(64), torch.arange(1, 65).expand(4, 64), torch.zeros(4, 64)],
         "activation": ["relu", None],
-        "input_format": ["fp8"],
+        "input_format": ["fp6"],
         "limit": [0, math.nan, "7"],
         "alpha": [1.0],
         "gate_bias": [torch.ones(4, 64), torch.ones(4, 32).int()],
