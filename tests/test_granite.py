@@ -68,6 +68,31 @@ def test_quantizing_it_straight_from_the_hub(format):
     oracle.assert_rows(experts(saved["x"], saved["ids"], saved["weights"]), saved["unquantized"], 0.3)
 
 
+@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+def test_what_fp8_activations_cost(format):
+    saved = recorded("cpu")
+    y, exact = (
+        tetrad.load_experts(MODEL, LAYER, device="cpu", quantize=format, input_format=each)(
+            saved["x"], saved["ids"], saved["weights"]
+        ).double()
+        for each in ("fp8", None)
+    )
+    print(f"{format}: {(error := (y - exact).norm() / exact.norm()):.4f}")
+    assert 0.01 < error < 0.072
+
+
+@pytest.mark.gpu
+def test_the_fp8_kernel_matches_the_pytorch_backend(use_backend):
+    def run(device):
+        saved = recorded(device)
+        weights = [tetrad.QuantizedWeight(saved[f"{name}.codes"], saved[f"{name}.scales"], "int4") for name in NAMES]
+        return tetrad.Experts(*weights, input_format="fp8")(saved["x"], saved["ids"], saved["weights"]).cpu().double()
+
+    expected, y = run("cpu"), run(use_backend("wgmma"))
+    print(f"{(error := (y - expected).norm() / expected.norm()):.4f}")
+    assert error < 0.02
+
+
 @pytest.mark.usefixtures("unpoisoned")
 def test_the_readme_example_answers(capsys):
     blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), flags=re.DOTALL)

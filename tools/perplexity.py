@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import tetrad
+from tetrad import inputs
 from tetrad.target import default_device
 
 
@@ -24,16 +25,19 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--windows", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=2048, help="in each window")
+    parser.add_argument("--input-format", choices=inputs.FORMATS, help="quantize the experts' activations too")
     args = parser.parse_args()
     text = " ".join(args.text.read_text(encoding="utf-8").split())
     tokens = transformers.AutoTokenizer.from_pretrained(args.model)(text, return_tensors="pt").input_ids[0]
     windows = tokens[: args.windows * args.tokens].view(args.windows, args.tokens)
-    for format in None, "int4", "mxfp4", "nvfp4":
+    for format in (None, "int4", "mxfp4", "nvfp4") if args.input_format is None else inputs.FORMATS[args.input_format]:
         if format is None:
             model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
             model.to(default_device())
         else:
-            model = tetrad.from_pretrained(args.model, quantize=format, dtype=torch.bfloat16)
+            model = tetrad.from_pretrained(
+                args.model, quantize=format, input_format=args.input_format, dtype=torch.bfloat16
+            )
         print(
             f"{format or 'bf16'}: {perplexity(model, windows):.3f}, {model.get_memory_footprint() / 1e9:.2f} GB",
             flush=True,

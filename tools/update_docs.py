@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -84,9 +85,40 @@ def costs(report: Report) -> str:
     )
 
 
+def backends(report: Report) -> str:
+    """Times are relative to wgmma's, which the other tables give."""
+    names = cases.BACKENDS[0].others
+    lines = [["Case", *(f"`{name}`" for name in names), "Humming"]]
+    for case in cases.BACKENDS:
+        us = row_of(report, case)["us"]
+        ratios = (f"{us[name][0] / us['tetrad'][0]:.2f}" if name in us else "" for name in (*names, "humming"))
+        lines.append([case.label.replace(" layer,", ","), *ratios])
+    return markdown(*lines)
+
+
+def w4a4(report: Report) -> str:
+    rows = ([case.label.replace(" layer,", ","), times(row_of(report, case)["us"]["tetrad"])] for case in cases.W4A4)
+    return markdown(["Case", "µs"], *rows)
+
+
+def quantizing(report: Report) -> str:
+    lines = [
+        ["Format", "Once per token, µs", "Once per route, µs", "Speed-up", "GB/s", "Plain read of as many bytes, µs"]
+    ]
+    for format, each in report["quantizing"].items():
+        us, per_route = each["us"], each["per_route_us"]
+        rates = f"{per_route / us:.1f}x", f"{each['bytes'] / us / 1e3:.0f}"
+        lines.append([format.upper(), times([us]), times([per_route]), *rates, times([each["read_us"]])])
+    return markdown(*lines)
+
+
 def sections(report: Report) -> dict[str, str]:
     def against_int4(case: cases.Case, us: float) -> str:
         return f"{us / row_of(report, cases.Case(cases.EP8, 'layer', case.size))['us']['tetrad'][0] - 1:+.1%}"
+
+    def against_bf16(case: cases.Case, us: float) -> str:
+        shape = replace(case.shape, name=case.shape.name.removesuffix(" W4A8"))
+        return f"{row_of(report, replace(case, shape=shape))['us']['tetrad'][0] / us:.2f}x"
 
     def published(case: cases.Case, _: float) -> str:
         return times(CHORD.get(case, ()))
@@ -109,6 +141,10 @@ def sections(report: Report) -> dict[str, str]:
         "models": table(report, cases.MODELS),
         "gemm": table(report, cases.GEMM, **{"Chord µs (published, not measured here)": published}),
         "dense": table(report, cases.DENSE, **{"Weight GB/s": weight_rate}),
+        "fp8": table(report, cases.FP8, **{"Speed-up over our BF16": against_bf16}),
+        "backends": backends(report),
+        "w4a4": w4a4(report),
+        "quantizing": quantizing(report),
         "costs": costs(report),
         "support": markdown(*dispatch.support_table(), align="---"),
     }

@@ -123,7 +123,7 @@ class Experts(torch.nn.Module):
         return self._run(True, x, counts, None, None, out, x_scale)
 
     def _run(
-        self, masked: bool, x: Tensor, ids: Tensor, weights: Any, expert_map: Any, out: Any, x_scale: Any
+        self, masked: bool, x: Tensor, ids: Tensor, weights: Any, expert_map: Any, out: Tensor | None, x_scale: Any
     ) -> Tensor:
         own: dict[str, Any] = self._buffers  # attribute access goes through Module.__getattr__, which is slow
         gate_up, down, columns = own["gate_up"], own["down"], own["input_columns"]

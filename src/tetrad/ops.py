@@ -192,6 +192,8 @@ def check_x(
     shape: tuple[int | str, ...] | None,
     device: torch.device,
 ) -> None:
+    if x_scale is None and getattr(x, "dtype", None) == torch.float8_e4m3fn:
+        raise TypeError("x is float8_e4m3fn, which only a layer or a routed GEMM takes, with x_scale and input_format")
     if x_scale is None:
         return checks.tensor("x", x, dtypes, shape, device)
     if input_format != FP8:

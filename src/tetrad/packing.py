@@ -81,7 +81,7 @@ def pack(w: QuantizedWeight, *, out: PackedWeight | None = None, input_format: s
     """Reorder a weight for the kernels, on its own device. The result keeps no reference to `w`.
 
     With `out`, overwrite an earlier result of the same shape and kind; CUDA graphs that use it then see the new values.
-    With `input_format`, use the order that is fastest for it. Calls on FP4 weights must then ask for that format.
+    With `input_format`, use the order that is fastest for it. Calls must then ask for that format.
     """
     checks.instance("w", w, QuantizedWeight)
     matrices = [Matrix("w", w)]

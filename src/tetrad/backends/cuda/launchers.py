@@ -242,15 +242,8 @@ def _gemm_facts(
 ) -> tuple[int, ...]:
     """The fields of a Gemm struct that follow its pointers."""
     _, factors, global_scales, bias = parts = layouts.expert_parts(scheme, n, k, has_bias)
-    return (
-        sum(parts),
-        inputs.fp8_row_bytes(k) if fp8 else x_stride * 2,
-        out_stride * 2,
-        n,
-        k,
-        top_k,
-        bias and factors + global_scales,
-    )
+    x_bytes = inputs.fp8_row_bytes(k) if fp8 else x_stride * 2
+    return sum(parts), x_bytes, out_stride * 2, n, k, top_k, bias and factors + global_scales
 
 
 def _single_gemm_facts(gemm: Gemm, x: Tensor, out: Tensor) -> tuple[int, ...]:
