@@ -22,7 +22,7 @@ ENDINGS = "plain", "gated", "ungated", "ragged"
 _ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _SHORT_ROW = 4096
 # (warps, groups in a span, spans held at once), for a short row and for a longer one
-_QUANTIZING = {formats.MXFP4: ((2, 64, 1), (4, 128, 1)), formats.NVFP4: ((2, 64, 2), (4, 128, 4))}
+_QUANTIZING = {formats.MXFP4: ((2, 64, 1), (4, 128, 1)), formats.NVFP4: ((2, 64, 2), (2, 64, 8))}
 _CACHE_LOCK = threading.Lock()
 
 
