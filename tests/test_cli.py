@@ -38,6 +38,18 @@ def test_bench_saves_its_rows(tmp_path, capsys):
     assert all(0 < row["error"]["tetrad"] < 1.2e-2 and row["floor_us"] >= row["read_us"] > 0 for row in rows)
 
 
+def test_bench_saves_each_row_before_it_starts_the_next(tmp_path, monkeypatch):
+    path, saved, run = tmp_path / "rows.json", [], Runner.run
+
+    def watched(*arguments):
+        for row in run(*arguments):
+            yield row
+            saved.append(len(json.loads(path.read_text())["rows"]))
+
+    monkeypatch.setattr(Runner, "run", watched)
+    assert cli.main(["bench", "--burst", "--only", "per expert", "--json", str(path)]) == 0 and saved == [1, 2]
+
+
 @samples.needs_shared
 @pytest.mark.parametrize("name", ["ct_int4_kimi_k25", "awq_qwen3", "modelopt_nvfp4_split_scales", "gguf_mxfp4_gpt_oss"])
 def test_bench_on_checkpoints(name, capsys):

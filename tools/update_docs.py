@@ -1,10 +1,9 @@
-"""Regenerates the docs' tables and the README's chart from docs/h200.json: python tools/update_docs.py"""
+"""Regenerates the docs' tables and the README's chart from docs/h200*.json: python tools/update_docs.py"""
 
 import json
 import math
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -89,16 +88,11 @@ def backends(report: Report) -> str:
     """Times are relative to wgmma's, which the other tables give."""
     names = cases.BACKENDS[0].others
     lines = [["Case", *(f"`{name}`" for name in names), "Humming"]]
-    for case in cases.BACKENDS:
-        us = row_of(report, case)["us"]
+    for row in (row for row in report["rows"] if "mma" in row["us"]):
+        us = row["us"]
         ratios = (f"{us[name][0] / us['tetrad'][0]:.2f}" if name in us else "" for name in (*names, "humming"))
-        lines.append([case.label.replace(" layer,", ","), *ratios])
+        lines.append([row["case"].replace(" layer,", ","), *ratios])
     return markdown(*lines)
-
-
-def w4a4(report: Report) -> str:
-    rows = ([case.label.replace(" layer,", ","), times(row_of(report, case)["us"]["tetrad"])] for case in cases.W4A4)
-    return markdown(["Case", "µs"], *rows)
 
 
 def quantizing(report: Report) -> str:
@@ -116,17 +110,13 @@ def sections(report: Report) -> dict[str, str]:
     def against_int4(case: cases.Case, us: float) -> str:
         return f"{us / row_of(report, cases.Case(cases.EP8, 'layer', case.size))['us']['tetrad'][0] - 1:+.1%}"
 
-    def against_bf16(case: cases.Case, us: float) -> str:
-        shape = replace(case.shape, name=case.shape.name.removesuffix(" W4A8"))
-        return f"{row_of(report, replace(case, shape=shape))['us']['tetrad'][0] / us:.2f}x"
-
     def published(case: cases.Case, _: float) -> str:
         return times(CHORD.get(case, ()))
 
     def weight_rate(case: cases.Case, us: float) -> str:
         return f"{case.shape.hidden * case.shape.intermediate * 9 / 16 / us / 1e3:.0f}"
 
-    versions = report["versions"]
+    versions, others = report["versions"], json.loads((ROOT / "docs/h200-backends.json").read_text())
     fp4_models = [case for case in cases.MODELS if "fp4" in case.shape.scheme]
     return {
         "setup": f"One {report['device']}, torch {versions['torch']}, humming-kernels {versions['humming']}. "
@@ -141,10 +131,8 @@ def sections(report: Report) -> dict[str, str]:
         "models": table(report, cases.MODELS),
         "gemm": table(report, cases.GEMM, **{"Chord µs (published, not measured here)": published}),
         "dense": table(report, cases.DENSE, **{"Weight GB/s": weight_rate}),
-        "fp8": table(report, cases.FP8, **{"Speed-up over our BF16": against_bf16}),
-        "backends": backends(report),
-        "w4a4": w4a4(report),
-        "quantizing": quantizing(report),
+        "backends": backends(others),
+        "quantizing": quantizing(others),
         "costs": costs(report),
         "support": markdown(*dispatch.support_table(), align="---"),
     }

@@ -70,33 +70,35 @@ def _run(args: argparse.Namespace) -> None:
     report: dict[str, Any] = {"device": target.name, "backend": backend, "versions": versions, "rows": []}
     report |= {"method": dataclasses.asdict(method), "dense_tflops": runner.floors.dense_tflops}
 
+    def save(**results: Any) -> None:
+        """At once, so that a run that is killed keeps what it has measured."""
+        report.update(results)
+        if args.json:
+            args.json.write_text(json.dumps(report, indent=1) + "\n")
+
     labels = [case.label for _, listed in jobs for case in listed]
     width = max(map(len, labels), default=4)
     rival = f"{'humming us':>20}{'speed-up':>10}" if args.against else ""
     if labels:
         print(f"{'case':<{width}}{'error':>9}{'us':>20}{'GB/s':>9}{'TFLOP/s':>10}{'of floor':>10}{rival}", flush=True)
-    try:
-        with tqdm(total=len(labels), desc="checking and timing", unit="case", leave=False, disable=None) as progress:
-            for make_model, listed in jobs:
-                for row in runner.run(make_model(), listed):
-                    report["rows"].append(dataclasses.asdict(row))
-                    progress.write(_line(row, width))
-                    progress.update()
-        if labels:
-            print(f"\nAll {len(labels)} cases passed: every row matches float64. Two times are gate_up / down.")
-        if "costs" in suites:
-            report["costs"] = costs.measure(device)
-            print(*(f"{name}: {value:.4g}" for name, value in report["costs"].items()), sep="\n")
-        if "quantizing" in suites:
-            from tetrad.bench import quantizing
+    with tqdm(total=len(labels), desc="checking and timing", unit="case", leave=False, disable=None) as progress:
+        for make_model, listed in jobs:
+            for row in runner.run(make_model(), listed):
+                save(rows=[*report["rows"], dataclasses.asdict(row)])
+                progress.write(_line(row, width))
+                progress.update()
+    if labels:
+        print(f"\nAll {len(labels)} cases passed: every row matches float64. Two times are gate_up / down.")
+    if "costs" in suites:
+        save(costs=costs.measure(device))
+        print(*(f"{name}: {value:.4g}" for name, value in report["costs"].items()), sep="\n")
+    if "quantizing" in suites:
+        from tetrad.bench import quantizing
 
-            report["quantizing"] = quantizing.measure(device, method, runner.floors)
-            for format, each in report["quantizing"].items():
-                once = f"{each['us']:.1f} us, {each['bytes'] / each['us'] / 1e3:.0f} GB/s"
-                print(f"quantizing to {format}: {once}; once per route, {each['per_route_us']:.1f} us")
-    finally:
-        if args.json and (report["rows"] or "costs" in report or "quantizing" in report):
-            args.json.write_text(json.dumps(report, indent=1) + "\n")
+        save(quantizing=quantizing.measure(device, method, runner.floors))
+        for format, each in report["quantizing"].items():
+            once = f"{each['us']:.1f} us, {each['bytes'] / each['us'] / 1e3:.0f} GB/s"
+            print(f"quantizing to {format}: {once}; once per route, {each['per_route_us']:.1f} us")
 
 
 def _check(args: argparse.Namespace, suites: list[str], device: torch.device) -> None:
