@@ -327,7 +327,7 @@ def test_refusals():
         ),
         ((x, tetrad.pack(w, **FP8)), {}, "p was packed for input_format='fp8'"),
         ((x, tetrad.pack(w, input_format="mxfp4")), FP8, "p was packed for input_format='mxfp4'"),
-        ((x.to(E4M3), p), FP8, "x must .*float8"),
+        ((x.to(E4M3), p), FP8, "x is float8_e4m3fn.*x_scale"),
         ((x.to(E4M3), p), {"x_scale": scale}, "x_scale needs input_format='fp8'"),
         ((x, p), {"x_scale": scale, **FP8}, "x, which has an x_scale, must"),
         ((x.to(E4M3), p), {"x_scale": scale[:1], **FP8}, "x_scale must have shape"),
