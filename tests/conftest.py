@@ -30,7 +30,12 @@ _loaded = functools.cache(lambda name: functools.cache(_BACKEND))
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help=f"run {SLOW_ON_CPU} in every test, not only in a few")
+    parser.addoption("--thorough", action="store_true", help="add the slow CPU cases: see docs/development.md")
+
+
+@pytest.fixture
+def thorough(request):
+    return request.config.getoption("thorough")
 
 
 def pytest_generate_tests(metafunc):

@@ -46,19 +46,21 @@ def assert_clean(program):
     return binary
 
 
-def test_every_int4_program_compiles_without_spills_or_serialised_wgmma(folder, capsys):
-    everything = programs.everything(WGMMA, [Scheme()], torch.bfloat16)
-    assert cli.main(["compile", "--arch", "sm_90"]) == 0
+def test_int4_compiles_without_spills_or_serialised_wgmma(folder, capsys, thorough):
+    only = [] if thorough else ["--activation", "situ"]
+    everything = programs.everything(WGMMA, [Scheme()], torch.bfloat16, *only[1:])
+    assert cli.main(["compile", "--arch", "sm_90", *only]) == 0
     assert capsys.readouterr().out.count("compiled in") == len(everything) == len(list(folder.iterdir()))
     assert all(assert_clean(program).cached for program in everything)
     assert_clean(floors.read_program())
 
 
-def test_every_decode_compiles_as_cleanly(folder):
+def test_the_other_decodes_compile_as_cleanly(thorough):
     layers = [programs.layer(WGMMA, SCHEMES[scheme], dtype, "silu", True) for scheme, dtype in samples.COVERING[1:]]
-    layers += [programs.layer(WGMMA, ALL_SCHEMES[name], torch.bfloat16, "silu", True, True) for name in FP8_SCHEMES]
+    fp8 = [programs.layer(WGMMA, ALL_SCHEMES[name], torch.bfloat16, "silu", True, True) for name in FP8_SCHEMES]
+    chosen = layers + fp8 if thorough else [layers[-1], fp8[0]]
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(assert_clean, [*layers, programs.quantize(WGMMA)]))
+        list(pool.map(assert_clean, [*chosen, programs.quantize(WGMMA)]))
 
 
 @pytest.mark.gpu

@@ -94,7 +94,9 @@ def test_the_fp8_kernel_matches_the_pytorch_backend(use_backend):
 
 
 @pytest.mark.usefixtures("unpoisoned")
-def test_the_readme_example_answers(capsys):
+def test_the_readme_example_answers(capsys, thorough):
+    if not (thorough or torch.cuda.is_available()):
+        pytest.skip("takes minutes on a CPU: pass --thorough")
     blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), flags=re.DOTALL)
     exec(next(block for block in blocks if MODEL in block), {})
     assert "The capital of France is Paris" in capsys.readouterr().out

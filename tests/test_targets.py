@@ -34,11 +34,6 @@ INSTRUCTIONS = {
 }
 
 
-@pytest.fixture
-def thorough(request):
-    return request.config.getoption("thorough")
-
-
 @pytest.mark.parametrize("arch", MMA_CHIPS)
 def test_the_mma_kernels(arch, thorough):
     """Their source asserts that they fit the shared memory."""
@@ -65,7 +60,10 @@ def clean_assembly(program, arch, folder):
 
 def programs_of(arch, scheme, thorough):
     every = triton_programs.everything(triton_programs.design(arch, arch), [ALL_SCHEMES[scheme]], torch.bfloat16)
-    return [program for program in every if thorough or re.search("_gated|^quantize", program.name)]
+    if thorough:
+        return every
+    quantizers = [program for program in every if program.name.startswith("quantize")]
+    return [*quantizers[:1], *(program for program in every if "_gated" in program.name)]
 
 
 @pytest.mark.parametrize(("arch", "format"), INSTRUCTIONS)
@@ -81,7 +79,8 @@ def test_fp4_uses_the_native_instruction_at_every_width(arch, format, thorough, 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
 @pytest.mark.parametrize("scheme", [*FORMATS, "nvfp4_w4a4"])
 def test_the_decode_by_hand_on_amd(arch, scheme, thorough, tmp_path):
-    for program in programs_of(arch, scheme, thorough):
+    """The last program is the widest, so the first to spill."""
+    for program in programs_of(arch, scheme, thorough)[0 if thorough else -1 :]:
         assert "v_mfma" in clean_assembly(program, arch, tmp_path) or not program.name.startswith("gemm")
 
 

@@ -11,7 +11,7 @@ import torch
 from tetrad.backends.cuda.launchers import Cuda
 
 HERE = Path(__file__).parent
-FLAGS = ["-std=c++20", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-w"]
+FLAGS = ["-std=c++20", "-Og", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-w"]
 CHECKS = ["-fsanitize=alignment,bounds,shift-exponent,integer-divide-by-zero", "-fsanitize-undefined-trap-on-error"]
 
 
