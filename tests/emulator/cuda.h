@@ -26,8 +26,13 @@ using std::min;
 
 namespace emulator {
 
+// Where a fiber goes on. swapcontext would do, but it makes a system call at every switch.
+struct Place { void* words[5]; };
+[[gnu::noinline]] static void jump(Place& to) { __builtin_longjmp(to.words, 1); }
+[[gnu::noinline]] static void hand_over(Place& from, Place& to) { if (!__builtin_setjmp(from.words)) jump(to); }
+
 struct Fiber {
-  ucontext_t context;
+  Place place;
   const unsigned char* watched;  // blocked while *watched == unwanted
   unsigned char unwanted;
   bool done;
@@ -35,7 +40,7 @@ struct Fiber {
 
 static Fiber fibers[1024];
 static char stacks[1024][32768];
-static ucontext_t scheduler;
+static Place scheduler, starts[1024];
 static std::function<void()> kernel;
 alignas(1024) static char shared[227 * 1024], ended[132][sizeof(shared)];
 static unsigned cluster;
@@ -43,7 +48,7 @@ static unsigned cluster;
 static void block_while(const unsigned char& watched, unsigned char unwanted) {
   Fiber& fiber = fibers[threadIdx.x];
   fiber.watched = &watched, fiber.unwanted = unwanted;
-  if (watched == unwanted) swapcontext(&fiber.context, &scheduler);
+  if (watched == unwanted) hand_over(fiber.place, scheduler);
   fiber.watched = nullptr;
 }
 
@@ -69,6 +74,22 @@ template <class T> const T* exchange(const T& mine) {
   return all;
 }
 
+// A thread's start, on its own stack. It is made once, and serves every block.
+static Place start_of(unsigned thread) {
+  if (!starts[thread].words[0]) {
+    static ucontext_t context, caller;
+    getcontext(&context);
+    context.uc_stack = {.ss_sp = stacks[thread], .ss_size = sizeof(stacks[thread])};
+    threadIdx.x = thread;
+    makecontext(&context, [] {
+      if (!__builtin_setjmp(starts[threadIdx.x].words)) setcontext(&caller);
+      kernel(), fibers[threadIdx.x].done = true, jump(scheduler);
+    }, 0);
+    swapcontext(&caller, &context);
+  }
+  return starts[thread];
+}
+
 // Returns false on a deadlock. Threads take turns in an order that `seed` varies.
 static bool run(unsigned blocks, unsigned threads, unsigned together, unsigned seed, std::function<void()> body) {
   kernel = body, cluster = together, gridDim.x = blocks, blockDim.x = threads;
@@ -76,12 +97,7 @@ static bool run(unsigned blocks, unsigned threads, unsigned together, unsigned s
     if (blockIdx.x == blocks - 1) memset(shared, 0xff, sizeof(shared));
     of_block = named = {};
     std::fill_n(of_warp, 32, Meeting{});
-    for (unsigned i = 0; i < threads; ++i) {
-      Fiber& fiber = fibers[i] = {};
-      getcontext(&fiber.context);
-      fiber.context.uc_stack = {.ss_sp = stacks[i], .ss_size = sizeof(stacks[i])}, fiber.context.uc_link = &scheduler;
-      makecontext(&fiber.context, [] { kernel(), fibers[threadIdx.x].done = true; }, 0);
-    }
+    for (unsigned i = 0; i < threads; ++i) fibers[i] = {start_of(i)};
     for (unsigned left = threads; left;) {
       bool stuck = true;
       for (unsigned first = 0; first < threads; first += 32) {
@@ -92,7 +108,7 @@ static bool run(unsigned blocks, unsigned threads, unsigned together, unsigned s
           stuck = false;
           if (resting) break;
           threadIdx.x = i;
-          swapcontext(&scheduler, &fiber.context);
+          hand_over(scheduler, fiber.place);
           left -= fiber.done;
         }
       }
