@@ -60,7 +60,8 @@ class Emulator:
         for name, struct in re.findall(kernels, _expanded(files, "main.cpp")):
             files["main.cpp"] += (
                 f'extern "C" int run_{name}(int blocks, int threads, int cluster, unsigned seed, const {struct}* args) '
-                f"{{ return emulator::run(blocks, threads, cluster, seed, [=] {{ {name}(*args); }}); }}\n"
+                f"{{ static const {struct}* given; given = args; "
+                f"return emulator::run(blocks, threads, cluster, seed, [] {{ {name}(*given); }}); }}\n"
             )
         for name, text in files.items():
             (self.folder / name).write_text(text)

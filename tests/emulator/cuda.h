@@ -1,13 +1,12 @@
 // Just enough of CUDA to run the kernels' own source on a CPU. Threads are fibers; blocks run one after another,
 // which also proves that no block needs another to be resident.
 #pragma once
+#include <string.h>
 #include <ucontext.h>
 
-#include <algorithm>
-#include <cmath>
-#include <cstring>
-#include <functional>
-#include <vector>
+// The C++ library's headers would take as long to compile as a kernel.
+#define _GLIBCXX_INCLUDE_NEXT_C_HEADERS
+#include <math.h>
 
 #define __global__
 #define __grid_constant__
@@ -21,8 +20,8 @@ struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(8) int2 { int x, y; };
 struct alignas(8) float2 { float x, y; };
 static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
-using std::max;
-using std::min;
+template <class T> T max(T a, T b) { return a < b ? b : a; }
+template <class T> T min(T a, T b) { return b < a ? b : a; }
 
 namespace emulator {
 
@@ -41,7 +40,7 @@ struct Fiber {
 static Fiber fibers[1024];
 static char stacks[1024][32768];
 static Place scheduler, starts[1024];
-static std::function<void()> kernel;
+static void (*kernel)();
 alignas(1024) static char shared[227 * 1024], ended[132][sizeof(shared)];
 static unsigned cluster;
 
@@ -91,12 +90,12 @@ static Place start_of(unsigned thread) {
 }
 
 // Returns false on a deadlock. Threads take turns in an order that `seed` varies.
-static bool run(unsigned blocks, unsigned threads, unsigned together, unsigned seed, std::function<void()> body) {
+static bool run(unsigned blocks, unsigned threads, unsigned together, unsigned seed, void (*body)()) {
   kernel = body, cluster = together, gridDim.x = blocks, blockDim.x = threads;
   for (blockIdx.x = blocks; blockIdx.x-- > 0;) {
     if (blockIdx.x == blocks - 1) memset(shared, 0xff, sizeof(shared));
     of_block = named = {};
-    std::fill_n(of_warp, 32, Meeting{});
+    for (Meeting& meeting : of_warp) meeting = {};
     for (unsigned i = 0; i < threads; ++i) fibers[i] = {start_of(i)};
     for (unsigned left = threads; left;) {
       bool stuck = true;

@@ -129,7 +129,7 @@ DEV u16 round_to_e4m3(float low, float high) {
     if (value != value) return 0x7f;
     const float size = min(fabsf(value), 448.f);
     const int binade = max(ilogbf(size), -6);
-    return std::signbit(value) << 7 | (binade + 6 << 3) + (int)nearbyintf(ldexpf(size, 3 - binade));
+    return __float_as_uint(value) >> 31 << 7 | (binade + 6 << 3) + (int)nearbyintf(ldexpf(size, 3 - binade));
   };
   return round(low) | round(high) << 8;
 }

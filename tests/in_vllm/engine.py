@@ -3,7 +3,12 @@
 import math
 
 import torch
-from vllm import LLM, SamplingParams, _cpu_ops
+from vllm import LLM, ModelRegistry, SamplingParams, _cpu_ops
+from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
+from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
+
+for stock in GptOssForCausalLM, Qwen3MoeForCausalLM:  # else vLLM starts a process to inspect each
+    ModelRegistry.register_model(stock.__name__, stock)
 
 
 def _store(key, value, key_cache, value_cache, slots, *_, **__):
