@@ -1,6 +1,7 @@
 import functools
 import importlib.util
 import platform
+import re
 import shutil
 
 import pytest
@@ -25,6 +26,16 @@ ON_GPU = ["wgmma", "mma", "mma:sm_80", "mma:sm_86", "mma:sm_120", "triton", "tri
 # The CUDA kernels through g++, and the Triton kernels through its interpreter. A chip's name gives its configuration.
 ON_CPU = ["pytorch", "emulated"]
 SLOW_ON_CPU = ["emulated:sm_86", "emulated:sm_100", "interpreted:gfx950"]
+# Slow CPU cases that only --thorough runs. Each test keeps other cases that cover the same code.
+LEFT_TO_THOROUGH = (
+    r"test_shapes\[interpreted.*-(1056-nvfp4|2880-mxfp4)",
+    r"test_a_layer\[interpreted.*\.(bfloat16-nvfp4|float16-mxfp4)",
+    r"test_padding_reaches_no_real_row.*\[interpreted.*-(inf-mxfp4|nan-nvfp4)",
+    r"test_nvfp4_loses_no_more.*\[interpreted.*-False",
+    r"test_every_way_to_cut_the_work\[emulated.*-3\]",
+    r"test_a_layer_with_biases\[emulated-(int4_(g64|g128_fp16|g32_zeros|row-)|mxfp4-float16|nvfp4-bfloat16)",
+    r"test_what_fp8_activations_cost\[mxfp4",
+)
 _BACKEND = dispatch.backend.__wrapped__
 _loaded = functools.cache(lambda name: functools.cache(_BACKEND))
 
@@ -69,6 +80,8 @@ def _case(name, value, label=None):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if not item.config.getoption("thorough") and any(re.match(case, item.name) for case in LEFT_TO_THOROUGH):
+        pytest.skip("slow: pass --thorough")
 
 
 @pytest.fixture(scope="session")

@@ -40,7 +40,8 @@ def test_the_mma_kernels(arch, thorough):
     design, scheme = designs.mma(arch), ALL_SCHEMES[FORMATS[MMA_CHIPS.index(arch) % 3]]
     kinds = [(ALL_SCHEMES[name], dtype) for name, dtype in samples.KINDS] if thorough else [(scheme, torch.bfloat16)]
     for scheme, dtype in kinds:
-        for program in cuda_programs.everything(design, [scheme], dtype, "situ"):
+        every = cuda_programs.everything(design, [scheme], dtype, "situ")
+        for program in every if thorough or arch == "sm_86" else (every[0], every[-1]):  # the routing and the layer
             log = compiler.build(program, design.compiler_arch(arch)).log
             assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"} and f"'{arch}'" in log, log
             assert "warning" not in log and max(map(int, re.findall(r"Used (\d+) registers", log))) <= 168, log
@@ -71,7 +72,10 @@ def test_fp4_uses_the_native_instruction_at_every_width(arch, format, thorough, 
     assert set(INSTRUCTIONS) == {(arch, format) for arch, chip in CHIPS.items() for format in chip.fp4_formats}
     if arch == "sm_121" and triton_programs.triton_version() < (3, 8):
         pytest.skip("needs Triton 3.8")
-    for program in programs_of(arch, f"{format}_w4a4", thorough):
+    programs = programs_of(arch, f"{format}_w4a4", thorough)
+    if arch in ("sm_103", "sm_121") and not thorough:  # the same programs as sm_100's and sm_120's, which compile all
+        programs = [programs[1 if format == "mxfp4" else -1]]
+    for program in programs:
         assembly = clean_assembly(program, arch, tmp_path)
         assert not program.name.startswith("gemm") or re.search(INSTRUCTIONS[arch, format], assembly), program.name
 
