@@ -34,7 +34,11 @@ LEFT_TO_THOROUGH = (
     r"test_nvfp4_loses_no_more.*\[interpreted.*-False",
     r"test_every_way_to_cut_the_work\[emulated.*-3\]",
     r"test_a_layer_with_biases\[emulated-(int4_(g64|g128_fp16|g32_zeros|row-)|mxfp4-float16|nvfp4-bfloat16)",
-    r"test_what_fp8_activations_cost\[mxfp4",
+    r"test_a_layer_with_biases\[emulated-(int4_row_zeros-torch|mxfp4-torch.float16)",
+    r"test_activations_with_biases\[emulated-False.*gelu",
+    r"test_every_gemm_against_float64.*\[interpreted.*-False-mxfp4",
+    r"test_every_way_to_cut_the_work\[emulated-41-.*-132",
+    r"test_peak_memory_stays_near_the_packed_size\[None",
 )
 _BACKEND = dispatch.backend.__wrapped__
 _loaded = functools.cache(lambda name: functools.cache(_BACKEND))
@@ -85,10 +89,11 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def emulators(tmp_path_factory):
+def emulators(tmp_path_factory, pytestconfig):
+    check_all = pytestconfig.getoption("thorough")
     if platform.system() != "Linux" or not shutil.which("g++"):
         pytest.skip("the kernel emulator needs Linux and g++")
-    return functools.cache(lambda design: Emulator(tmp_path_factory.mktemp("emulator"), design))
+    return functools.cache(lambda design: Emulator(tmp_path_factory.mktemp("emulator"), design, check_all))
 
 
 @pytest.fixture

@@ -60,20 +60,22 @@ def clean_assembly(program, arch, folder):
 
 
 def programs_of(arch, scheme, thorough):
+    """The narrowest GEMM is the first to lose the instruction, and the widest the first to spill."""
     every = triton_programs.everything(triton_programs.design(arch, arch), [ALL_SCHEMES[scheme]], torch.bfloat16)
     if thorough:
         return every
     quantizers = [program for program in every if program.name.startswith("quantize")]
-    return [*quantizers[:1], *(program for program in every if "_gated" in program.name)]
+    gated = [program for program in every if "_gated" in program.name]
+    return [*quantizers[:1], gated[0], gated[-1]]
 
 
 @pytest.mark.parametrize(("arch", "format"), INSTRUCTIONS)
-def test_fp4_uses_the_native_instruction_at_every_width(arch, format, thorough, tmp_path):
+def test_fp4_uses_the_native_instruction(arch, format, thorough, tmp_path):
     assert set(INSTRUCTIONS) == {(arch, format) for arch, chip in CHIPS.items() for format in chip.fp4_formats}
     if arch == "sm_121" and triton_programs.triton_version() < (3, 8):
         pytest.skip("needs Triton 3.8")
     programs = programs_of(arch, f"{format}_w4a4", thorough)
-    if arch in ("sm_103", "sm_121") and not thorough:  # the same programs as sm_100's and sm_120's, which compile all
+    if arch in ("sm_103", "sm_121") and not thorough:  # the same programs as sm_100's and sm_120's, which compile more
         programs = [programs[1 if format == "mxfp4" else -1]]
     for program in programs:
         assembly = clean_assembly(program, arch, tmp_path)
@@ -83,7 +85,6 @@ def test_fp4_uses_the_native_instruction_at_every_width(arch, format, thorough, 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
 @pytest.mark.parametrize("scheme", [*FORMATS, "nvfp4_w4a4"])
 def test_the_decode_by_hand_on_amd(arch, scheme, thorough, tmp_path):
-    """The last program is the widest, so the first to spill."""
     for program in programs_of(arch, scheme, thorough)[0 if thorough else -1 :]:
         assert "v_mfma" in clean_assembly(program, arch, tmp_path) or not program.name.startswith("gemm")
 

@@ -24,8 +24,9 @@ def _expanded(files, name):
 
 
 class Emulator:
-    def __init__(self, folder, design):
-        self.design = design
+    def __init__(self, folder, design, check_all):
+        """CHECKS doubles a build's time. Without check_all, it is left out of other formats and activations."""
+        self.design, self.check_all = design, check_all
         self.folder, self.libraries, self.allocations, self.seeds = folder, {}, {}, itertools.count()
 
     def backend(self, sms):
@@ -66,5 +67,8 @@ class Emulator:
         for name, text in files.items():
             (self.folder / name).write_text(text)
         library = self.folder / f"{program.name}.so"
-        subprocess.run(["g++", *FLAGS, *CHECKS, "main.cpp", "-o", library], cwd=self.folder, check=True)
+        checked = self.check_all or re.match("routing|quantize|(gemm|dense|layer_silu)_int4_g32_bf16", program.name)
+        subprocess.run(
+            ["g++", *FLAGS, *(CHECKS if checked else ()), "main.cpp", "-o", library], cwd=self.folder, check=True
+        )
         return ctypes.CDLL(str(library))
