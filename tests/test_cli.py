@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tetrad import cli
-from tetrad.bench import cases, ours, timing, workloads
-from tetrad.bench.runner import Runner
+from tetrad.bench import cases, command, ours, timing, workloads
+from tetrad.bench.runner import Row, Runner
 from tetrad.target import default_device
 
 import samples
@@ -36,6 +36,12 @@ def test_bench_saves_its_rows(tmp_path, capsys):
     assert all(word in printed for word in ("us", "GB/s", "TFLOP/s", "of floor", "All 2 cases passed"))
     assert [len(row["us"]["tetrad"]) for row in rows] == [1, 2] and rows[0]["flops"] == rows[1]["flops"]
     assert all(0 < row["error"]["tetrad"] < 1.2e-2 and row["floor_us"] >= row["read_us"] > 0 for row in rows)
+
+
+@pytest.mark.parametrize("us", [7 * 10.0**power for power in range(-1, 10)])
+def test_bench_keeps_its_columns_apart(us):
+    row = Row("case", {"tetrad": [us, us], "humming": [us, us]}, {"tetrad": 2e-3}, 1234567, 1234567, us, us)
+    assert len(command._line(row, 4).replace(" / ", "/").split()) == 8
 
 
 def test_bench_saves_each_row_before_it_starts_the_next(tmp_path, monkeypatch):

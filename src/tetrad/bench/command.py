@@ -78,9 +78,9 @@ def _run(args: argparse.Namespace) -> None:
 
     labels = [case.label for _, listed in jobs for case in listed]
     width = max(map(len, labels), default=4)
-    rival = f"{'humming us':>20}{'speed-up':>10}" if args.against else ""
+    rival = f"{'humming us':>22}{'speed-up':>10}" if args.against else ""
     if labels:
-        print(f"{'case':<{width}}{'error':>9}{'us':>20}{'GB/s':>9}{'TFLOP/s':>10}{'of floor':>10}{rival}", flush=True)
+        print(f"{'case':<{width}}{'error':>9}{'us':>22}{'GB/s':>10}{'TFLOP/s':>10}{'of floor':>10}{rival}", flush=True)
     with tqdm(total=len(labels), desc="checking and timing", unit="case", leave=False, disable=None) as progress:
         for make_model, listed in jobs:
             for row in runner.run(make_model(), listed):
@@ -146,10 +146,10 @@ def _checkpoint_jobs(args: argparse.Namespace, device: torch.device) -> list[_Jo
 
 def _line(row: Row, width: int) -> str:
     def times(name: str) -> str:
-        return f"{' / '.join(f'{us:.1f}' for us in row.us[name]):>20}"
+        return f" {' / '.join(f'{us:.1f}' for us in row.us[name]):>21}"
 
     us = sum(row.us["tetrad"])
-    rates = f"{row.bytes / us / 1e3:>9.4g}{row.flops / us / 1e6:>10.3g}{row.floor_us / us:>10.0%}"
+    rates = f" {row.bytes / us / 1e3:>9.4g}{row.flops / us / 1e6:>10.3g}{row.floor_us / us:>10.0%}"
     rival = f"{times('humming')}{sum(row.us['humming']) / us:>9.2f}x" if "humming" in row.us else ""
     others = "".join(f"  {name} {sum(each):.1f}" for name, each in row.us.items() if name not in ("tetrad", "humming"))
     return f"{row.case:<{width}}{row.error['tetrad']:>9.1e}{times('tetrad')}{rates}{rival}{others}"
