@@ -38,7 +38,6 @@ LEFT_TO_THOROUGH = (
     r"test_activations_with_biases\[emulated-False.*gelu",
     r"test_every_gemm_against_float64.*\[interpreted.*-False-mxfp4",
     r"test_every_way_to_cut_the_work\[emulated-41-.*-132",
-    r"test_peak_memory_stays_near_the_packed_size\[None",
 )
 _BACKEND = dispatch.backend.__wrapped__
 _loaded = functools.cache(lambda name: functools.cache(_BACKEND))
