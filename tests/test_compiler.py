@@ -25,7 +25,7 @@ except compiler.CompileError as error:
         raise
     pytest.skip(str(error), allow_module_level=True)
 
-FP8_SCHEMES = "int4_g32", "mxfp4_w4a8"
+FP8_SCHEMES = "int4_g32_w4a8", "int4_g32", "mxfp4_w4a8"
 TOY = compiler.Program("toy", 'extern "C" __global__ void toy(int* p) { *p = 1; }')
 
 
@@ -41,7 +41,7 @@ def assert_clean(program):
     assert binary.cubin.startswith(b"\x7fELF") and set(memory) == {"0"}, binary.log
     assert not re.search(r"C75\d\d|serialized|warning", binary.log), binary.log
     assert (
-        program.name in ("routing", "read", "quantize") or "Used 168 registers" in binary.log
+        program.name in ("routing", "read", "quantize_w4a8") or "Used 168 registers" in binary.log
     )  # what setmaxnreg shares out
     return binary
 
@@ -60,7 +60,7 @@ def test_the_other_decodes_compile_as_cleanly(thorough):
     fp8 = [programs.layer(WGMMA, ALL_SCHEMES[name], torch.bfloat16, "silu", True, True) for name in FP8_SCHEMES]
     chosen = layers + fp8 if thorough else [layers[-1], fp8[0]]
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(assert_clean, [*chosen, programs.quantize(WGMMA)]))
+        list(pool.map(assert_clean, [*chosen, programs.quantize(WGMMA, True)]))
 
 
 @pytest.mark.gpu
@@ -71,7 +71,9 @@ def test_every_format_compiles_as_cleanly(scheme, dtype):
     for program in programs.gemm(*kind), programs.dense(*kind), programs.layer(*kind, "silu", True):
         assert_clean(program)
     if scheme != "nvfp4":
-        assert_clean(programs.gemm(*kind, True)), assert_clean(programs.layer(*kind, "silu", True, True))
+        for kind in dict.fromkeys((WGMMA, SCHEMES[scheme].packed_for(order), dtype) for order in (None, "fp8")):
+            assert_clean(programs.gemm(*kind, True))
+        assert_clean(programs.layer(*kind, "silu", True, True))
 
 
 def test_compile_takes_formats_a_dtype_and_an_activation(folder, monkeypatch, capsys):
@@ -90,7 +92,8 @@ def test_compile_for_fp8_activations(folder, monkeypatch, capsys):
     assert cli.main([*arguments, "--format", "int4_g32", "--format", "mxfp4_w4a8"]) == 0
     kinds = "gemm", "dense", "layer_silu", "layer_silu_ungated"
     names = {f"{kind}_{scheme}_bf16_fp8" for kind in kinds for scheme in FP8_SCHEMES}
-    assert set(re.findall(r"(\w+): compiled", capsys.readouterr().out)) == {"routing", "quantize", *names}
+    names |= {"routing", "quantize", "routing_w4a8", "quantize_w4a8"}
+    assert set(re.findall(r"(\w+): compiled", capsys.readouterr().out)) == names
     for more, message in (
         (["--format", "nvfp4"], "but --format is nvfp4"),
         (["--arch", "sm_100"], "only for --arch sm_90"),

@@ -19,10 +19,10 @@ from samples import ints
 FP8 = {"input_format": "fp8"}
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 # Besides a scheme and a type, whether the weights are packed for FP8. The emulator runs the first five.
-FEW = [("int4_g32", BF16, False), ("mxfp4", BF16, True), ("mxfp4", torch.half, False)]
+FEW = [("int4_g32", BF16, True), ("mxfp4", BF16, True), ("mxfp4", torch.half, False)]
 FEW += [("int4_g64_zeros_fp16", torch.half, False), ("int4_row_zeros", BF16, False)]
 EVERY = [(scheme, dtype, False) for scheme, dtype in samples.KINDS if scheme != "nvfp4"]
-EVERY += [("mxfp4", dtype, True) for dtype in (BF16, torch.half)]
+EVERY += [(scheme, dtype, True) for scheme, dtype in samples.KINDS if SCHEMES[scheme].packed_for("fp8").tables]
 KINDS = pytest.mark.parametrize(
     ("where", "scheme", "dtype", "for_fp8"),
     [
@@ -116,6 +116,20 @@ def test_a_layer_with_biases(where, scheme, dtype, for_fp8):
 
 
 @pytest.mark.parametrize("for_fp8", [False, True])
+def test_every_int4_code_under_scales_of_any_sign_and_size(where, for_fp8):
+    """Each row has the scale 1, and then every BF16 mantissa in a few binades down to where E4M3 ends, or zero."""
+    below = torch.tensor([0, 9, 10, 13, 16, 40, math.inf])
+    scales = torch.arange(128, 256)[:, None] / 128 * 2**-below
+    scales = torch.cat([torch.ones(256, 1), torch.cat([scales, -scales])], 1).bfloat16()
+    codes = (torch.arange(128) % 8 * 0x22 + 0x10).byte().repeat(256, 1)
+    w = tetrad.QuantizedWeight(codes[None], scales[None], "int4").to(where)
+    p, x = tetrad.pack(w, **FP8 if for_fp8 else {}), torch.eye(256, dtype=BF16, device=where).view(8, 2, 16, -1)[:, 0]
+    y = tetrad.grouped_contiguous(x.flatten(0, 1), p, ints([0] * 128, where), **FP8)
+    assert torch.equal(y, weight_values(w, 0).T.view(8, 2, 16, -1)[:, 0].flatten(0, 1).to(BF16))
+    assert torch.equal(p.unpack().dequantize(), w.dequantize())
+
+
+@pytest.mark.parametrize("for_fp8", [False, True])
 def test_mxfp4_scales_far_below_their_rows_largest(where, for_fp8):
     w = samples.weight(1, 64, 64, where, scheme="mxfp4")
     w.scales[0, :, 0], w.scales[0, :, 1] = 140, 140 - torch.arange(64)
@@ -152,21 +166,34 @@ def test_every_gemm_from_the_copy_that_16_bit_calls_use(where, scheme):
 
 
 @pytest.mark.parametrize("backend", ["emulated", pytest.param("wgmma", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("order", [None, "fp8"])
 @pytest.mark.parametrize(
     ("sms", "n", "k", "counts"),
     [
-        (3, 136, 160, range(5, 132, 8)),
+        (3, 136, 160, range(5, 196, 8)),
         (3, 1100, 96, [9, 64]),
         (132, 65, 2080, [1, 17, 48]),
         (16, 256, 1056, [96, 49]),
     ],
 )
-def test_every_width_and_split(use_backend, backend, sms, n, k, counts):
+def test_every_width_and_split(use_backend, backend, order, sms, n, k, counts):
     device = use_backend(backend, sms)
     experts = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts)).int().to(device)
     w, x = samples.weight(len(counts), n, k, device), samples.rows(len(experts), k, device=device)
     x *= 2.0 ** (torch.arange(len(x), device=device) % 13)[:, None]
-    assert_rows(tetrad.grouped_contiguous(x, tetrad.pack(w), experts, **FP8), product(x, w, experts))
+    assert_rows(
+        tetrad.grouped_contiguous(x, tetrad.pack(w, input_format=order), experts, **FP8), product(x, w, experts)
+    )
+
+
+@pytest.mark.parametrize("backend", ["emulated", pytest.param("wgmma", marks=pytest.mark.gpu)])
+def test_the_widest_tiles_in_the_other_routing_forms(use_backend, backend):
+    device = use_backend(backend, 3)
+    w, x = samples.weight(2, 72, 96, device), samples.rows(368, 96, device=device)
+    p, ids, counts = tetrad.pack(w, **FP8), samples.routing(368, 2, 1, device)[0], ints([184, 130], device)
+    assert_rows(tetrad.indexed(x, p, *tetrad.align(ids, 2, 16), top_k=1, block_m=16, **FP8), product(x, w, ids))
+    y = tetrad.grouped_masked(x.view(2, 184, -1), p, counts, **FP8).flatten(0, 1)
+    assert_rows(y, product(x, w, samples.masked_experts(counts, 184)))
 
 
 @pytest.mark.parametrize("backend", ["emulated", pytest.param("wgmma", marks=pytest.mark.gpu)])
@@ -176,11 +203,13 @@ def test_every_way_to_cut_a_dense_layer(use_backend, backend, monkeypatch):
     x, bias = x * 2.0 ** (torch.arange(19, device=device) % 5)[:, None].bfloat16(), samples.rows(132, device=device)
     for way in tiling.candidates(designs.WGMMA, 19, 132, 640, 7):
         monkeypatch.setattr(tiling, "choose", lambda *_, way=way: way), repeats.known.clear()
-        assert_rows(tetrad.linear(x, tetrad.pack(w), bias, **FP8), operands(x) @ weight_values(w, 0).T + bias)
+        for order in ["fp8", None][: 1 + x.is_cuda]:
+            y = tetrad.linear(x, tetrad.pack(w, input_format=order), bias, **FP8)
+            assert_rows(y, operands(x) @ weight_values(w, 0).T + bias)
 
 
 @pytest.mark.parametrize(
-    ("tokens", "hidden", "intermediate"), [(1, 2080, 32), (9, 64, 2208), (40, 96, 64), (150, 64, 160)]
+    ("tokens", "hidden", "intermediate"), [(1, 2080, 32), (9, 64, 2208), (40, 96, 64), (340, 64, 160)]
 )
 def test_layer_shapes(where, tokens, hidden, intermediate):
     weights, x = samples.layer_weights(3, hidden, intermediate, where), samples.rows(tokens, hidden, device=where)

@@ -149,7 +149,7 @@ class Experts(torch.nn.Module):
             if w.shape != shape:
                 raise ValueError(f"{name} must have this layer's shape {list(shape)}, got {list(w.shape)}")
         given = packing.choose_scheme([*gemms[0], *gemms[1]], None)
-        if given != scheme._replace(blocks=False, tables=False):
+        if given != scheme.packed_for(None):
             raise ValueError(f"gate, up and down are {given.name}, but this layer holds {scheme.name}")
         if (gate is not None) != self._layer.activation.gated:
             raise ValueError("gate must be None exactly if the layer was built without one")

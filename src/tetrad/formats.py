@@ -25,15 +25,16 @@ class Scheme(NamedTuple):
     zeros: bool = False
     fp16_scales: bool = False
     blocks: bool = False  # in the order of the FP4 x FP4 instructions, not of the 16-bit ones
-    tables: bool = False  # MXFP4 in the order that FP8 activations decode fastest, and that only they can use
+    tables: bool = False  # in the order that FP8 activations decode fastest, and that only they can use
 
     @property
     def name(self) -> str:
+        order = "_w4a4" if self.blocks else "_w4a8" if self.tables else ""
         if self.format != INT4:
-            return f"{self.format}_w4a4" if self.blocks else f"{self.format}_w4a8" if self.tables else self.format
+            return f"{self.format}{order}"
         # torch.compile may make the group symbolic. It can compare that, but not format it.
         group = next((f"g{size}" for size in GROUP_SIZES[INT4] if size == self.group), "row")
-        return f"int4_{group}{'_zeros' if self.zeros else ''}{'_fp16' if self.fp16_scales else ''}"
+        return f"int4_{group}{'_zeros' if self.zeros else ''}{'_fp16' if self.fp16_scales else ''}{order}"
 
     @property
     def input_format(self) -> str | None:
@@ -43,6 +44,11 @@ class Scheme(NamedTuple):
     @property
     def scale_dtype(self) -> torch.dtype:
         return SCALE_DTYPES[self.format][self.fp16_scales]
+
+    def packed_for(self, input_format: str | None) -> "Scheme":
+        """In the order that is fastest for those activations. Zero points would double a table's size."""
+        has_tables = self.format != NVFP4 and self.group != WHOLE_ROW and not self.zeros
+        return self._replace(blocks=input_format == self.format, tables=input_format == FP8 and has_tables)
 
 
 SCHEMES = {
@@ -58,8 +64,11 @@ SCHEMES = {
         Scheme(NVFP4, 16),
     )
 }
-ALL_SCHEMES = SCHEMES | {f"{name}_w4a4": SCHEMES[name]._replace(blocks=True) for name in (MXFP4, NVFP4)}
-ALL_SCHEMES["mxfp4_w4a8"] = SCHEMES[MXFP4]._replace(tables=True)
+ALL_SCHEMES = {
+    packed.name: packed
+    for input_format in (None, MXFP4, NVFP4, FP8)
+    for packed in (scheme.packed_for(input_format) for scheme in SCHEMES.values())
+}
 
 
 def check_format(format: str, name: str = "format") -> None:

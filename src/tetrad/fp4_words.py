@@ -10,8 +10,6 @@ import functools
 import torch
 from torch import Tensor
 
-from tetrad import formats
-
 
 def _decode(word: int) -> int:
     """A packed word -> its codes in INT4's order: nibble 4 * half + register."""
@@ -39,23 +37,6 @@ def _apply(data: Tensor, inverse: bool) -> Tensor:
     by_byte = zip(_tables(inverse, data.device), data.unflatten(-1, (-1, 4)).unbind(-1), strict=True)
     words = functools.reduce(Tensor.bitwise_xor_, (table[byte.int()] for table, byte in by_byte))
     return words.contiguous().view(torch.uint8)
-
-
-def pack_for_tables(data: Tensor) -> Tensor:
-    """uint8 [..., 4 * words] in INT4's order -> the order for FP8 activations.
-
-    Two words become one for the even row and one for the odd. Its magnitudes pick bytes from a table as they stand, and
-    the signs of the first four lie where a byte has its sign; those of the others, a nibble lower.
-    """
-    codes = formats.split_nibbles(data).unflatten(-1, (-1, 2, 2, 2, 2))  # [word, pair, k8, row]
-    codes = codes.movedim(-1, -4).transpose(-1, -2).flatten(-2)  # [row, word, 4]
-    return formats.join_nibbles((codes.flatten(-2) & 7 | codes.flip(-2).mT.flatten(-2) & 8).flatten(-3))
-
-
-def unpack_from_tables(data: Tensor) -> Tensor:
-    nibbles = formats.split_nibbles(data).unflatten(-1, (-1, 2, 8))
-    codes = nibbles.unflatten(-1, (2, 4)) & 7 | nibbles.unflatten(-1, (4, 2)).mT.flip(-2) & 8
-    return formats.join_nibbles(codes.unflatten(-1, (2, 2)).transpose(-1, -2).movedim(-4, -1).flatten(-5))
 
 
 def pack(data: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tetrad import fp4_words
+from tetrad import fp4_words, table_words
 from tetrad.formats import INT4, MXFP4, NVFP4, WHOLE_ROW, Scheme
 
 PANEL_ROWS = 128
@@ -47,6 +47,9 @@ CODES = Order("panel quad slab depth k64 k16 k8 lane pair", "panel depth slab k6
 SCALES = Order("panel quad slab parity depth group", "panel depth slab quad group parity")
 BYTE_SCALES = Order("panel quad slab parity depth group pair", "panel depth slab quad group parity pair")
 ZEROS = Order("panel quad slab depth group", "panel depth slab quad group")
+
+# Packed for FP8, a thread holds 32 adjacent columns of each of its rows, so it builds one table for each.
+TABLE_CODES = Order("panel quad slab parity depth lane byte", "panel depth slab parity quad lane byte")
 
 # The block order. CDNA4's v_mfma_scale 16x16x128 gives lane 16 * k32 + r16 of a wave 16 bytes of codes, and one word
 # with the scales of four such instructions. Blackwell's tcgen05 reads plain rows, and scales in tiles of 128 by 4.
@@ -127,10 +130,12 @@ def to_pieces(scheme: Scheme, codes: Tensor, scales: Tensor, zeros: Tensor | Non
         ]
         return torch.cat(parts, dim=-1).unflatten(-1, (2, -1))
     codes, groups = padded(codes, PIECE_COLUMNS // 2), PIECE_COLUMNS // (scheme.group or PIECE_COLUMNS)
-    parts = [CODES.pack(torch.stack(_transpose_nibbles(codes[:, 0::2], codes[:, 1::2]), dim=-1), panels, depth)]
     if scheme.tables:
-        parts = [fp4_words.pack_for_tables(parts[0]), BYTE_SCALES.pack(padded(scales, groups), panels, depth)]
-    elif scheme.format != INT4:
+        scales = padded(scales, groups)
+        codes = TABLE_CODES.pack(table_words.pack(scheme.format, codes, scales), panels, depth)
+        return torch.cat([codes, SCALES.pack(scales, panels, depth).contiguous().view(torch.uint8)], dim=-1)
+    parts = [CODES.pack(torch.stack(_transpose_nibbles(codes[:, 0::2], codes[:, 1::2]), dim=-1), panels, depth)]
+    if scheme.format != INT4:
         scale_bytes = BYTE_SCALES.pack(padded(scales, groups), panels, depth)
         parts = [fp4_words.pack(parts[0]), _rotate_words(scale_bytes, _SCALE_ROTATION[scheme.format])]
     elif scheme.group != WHOLE_ROW:
@@ -152,8 +157,10 @@ def from_pieces(scheme: Scheme, pieces: Tensor, n: int, k: int) -> tuple[Tensor,
         return codes[:, :n, : k // 2], scales[:, :n, :groups], None
     codes, scales, zero_pairs = pieces.split(list(_piece_parts(scheme)), dim=-1)
     if scheme.tables:
-        codes, scales = fp4_words.unpack_from_tables(codes), BYTE_SCALES.unpack(scales).reshape(shape)
-    elif scheme.format != INT4:
+        scales = SCALES.unpack(scales.view(scheme.scale_dtype)).reshape(shape)
+        codes = table_words.unpack(scheme.format, TABLE_CODES.unpack(codes).reshape(shape), scales)
+        return codes[:, :n, : k // 2], scales[:, :n, :groups], None
+    if scheme.format != INT4:
         codes = fp4_words.unpack(codes)
         scales = BYTE_SCALES.unpack(_rotate_words(scales, 32 - _SCALE_ROTATION[scheme.format])).reshape(shape)
     elif scheme.group != WHOLE_ROW:

@@ -117,8 +117,7 @@ def choose_scheme(matrices: Sequence[Matrix], input_format: str | None) -> Schem
         found = ", ".join(f"{matrix.name} {matrix.weight.group_size}" for matrix in matrices)
         raise ValueError(f"the group sizes ({found}) must all be multiples of {min(allowed)}, or all whole rows")
     zeros = any(matrix.weight.zeros is not None for matrix in matrices)
-    blocks, tables = input_format == first.format, (input_format, first.format) == (formats.FP8, formats.MXFP4)
-    return Scheme(first.format, group, zeros, first.scales.dtype == torch.float16, blocks, tables)
+    return Scheme(first.format, group, zeros, first.scales.dtype == torch.float16).packed_for(input_format)
 
 
 def allocate(matrices: Sequence[Matrix], scheme: Scheme, device: torch.device) -> PackedWeight:

@@ -69,7 +69,7 @@ DEV const char* peer_shared(int rank) {
   return emulator::ended[blockIdx.x / emulator::cluster * emulator::cluster + rank];
 }
 DEV void cluster_arrive() {}
-DEV void cluster_arrive_relaxed() {}
+DEV void release_to_cluster() {}
 DEV void cluster_wait() { __syncwarp(); }
 DEV void fence_async_proxy() {}
 DEV void wait_for_copies() {}
@@ -81,7 +81,7 @@ template <int> DEV void shrink_registers() {}
 template <int> DEV void grow_registers() {}
 DEV void wgmma_fence() {}
 DEV void wgmma_commit() {}
-DEV void wgmma_wait() {}
+template <int> DEV void wgmma_wait() {}
 template <class T> DEV void pin(T&) {}
 
 template <bool HALF> DEV float widen(u32 pair, int which) {
@@ -115,9 +115,14 @@ template <bool HALF> DEV u32 subtract_pair(u32 a, u32 b) {
 DEV u32 mask_and_set(u32 bits, u32 mask, u32 set) { return bits & mask | set; }
 DEV u32 low_twice(u32 a) { return (a & 0xffff) * 0x10001; }
 DEV u32 high_twice(u32 a) { return (a >> 16) * 0x10001; }
+DEV u32 high_half(u32 bits) { return bits >> 16; }
 DEV u32 pick_bytes(u32 low, u32 high, u32 picks) {
-  if (picks & 0x8888) __builtin_trap();
-  return __byte_perm(low, high, picks);
+  u32 result = 0;
+  for (int i = 0; i < 4; ++i) {
+    const signed char byte = ((u64)high << 32 | low) >> (picks >> 4 * i & 7) * 8;
+    result |= u32((picks >> 4 * i & 8 ? byte >> 7 : byte) & 0xff) << 8 * i;
+  }
+  return result;
 }
 DEV u32 join_pairs(u16 low, u16 high) { return low | (u32)high << 16; }
 DEV float e4m3_value(unsigned char code) {

@@ -144,7 +144,9 @@ BACKENDS = [
     ),
 ]
 W4A4 = [Case(in_fp4(EP8, format), "layer", tokens) for format in ("mxfp4", "nvfp4") for tokens in (40, 2048)]
-FP8 = [Case(in_fp8(shape), "layer", tokens) for shape in (EP8, in_scheme(EP8, "mxfp4")) for tokens in (40, 256, 2048)]
+FP8 = [
+    Case(in_fp8(shape), "layer", tokens) for shape in (EP8, in_scheme(EP8, "mxfp4")) for tokens in (1, 40, 256, 2048)
+]
 
 SUITES = {"gemm": GEMM, "layer": LAYER, "other": OTHER, "formats": KIMI_FORMATS + MODELS, "dense": DENSE}
 SUITES |= {"backends": BACKENDS + W4A4, "fp8": FP8}

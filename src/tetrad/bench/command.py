@@ -69,6 +69,7 @@ def _run(args: argparse.Namespace) -> None:
         versions["humming"] = metadata.version("humming-kernels")
     report: dict[str, Any] = {"device": target.name, "backend": backend, "versions": versions, "rows": []}
     report |= {"method": dataclasses.asdict(method), "dense_tflops": runner.floors.dense_tflops}
+    report["fp8_tflops"] = runner.floors.fp8_tflops
 
     def save(**results: Any) -> None:
         """At once, so that a run that is killed keeps what it has measured."""

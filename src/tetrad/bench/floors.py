@@ -40,6 +40,11 @@ class Floors:
         size, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (768, torch.float32)
         a, b = torch.randn(2, size, size, dtype=dtype, device=device)
         self.dense_tflops = 2e-6 * size**3 / timing.microseconds(lambda: a @ b.T, device, method)
+        self.fp8_tflops = self.dense_tflops
+        if Target.of(device).arch == "sm_90":
+            a, b, one = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), torch.ones((), device=device)
+            multiply = functools.partial(torch._scaled_mm, a, b.T, one, one, out_dtype=dtype, use_fast_accum=True)
+            self.fp8_tflops = 2e-6 * size**3 / timing.microseconds(multiply, device, method)
 
     def _time_read(self, size: int) -> float:
         data = torch.empty(size // 8, dtype=torch.int64, device=self._device).random_()

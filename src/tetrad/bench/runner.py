@@ -74,7 +74,7 @@ class Runner:
         return False
 
     def _measure(self, work: Workload, entries: dict[str, tuple[Contender, str | None]], row: Row) -> None:
-        expected, whole = work.expected(), work.stage == "layer"
+        expected, whole, fp8 = work.expected(), work.stage == "layer", work.case.shape.input_format == FP8
         for name, (contender, backend) in entries.items():
             with dispatch.forcing(backend):
                 call = prepared = contender.prepare(work)  # `prepared` owns the buffers that a graph only points to
@@ -84,9 +84,9 @@ class Runner:
                 work.out.fill_(torch.nan)
                 call()
                 errors = row_errors(work.out, expected)
-                # A rival is only checked for being driven correctly: its own rounding is its own affair.
-                usual = 0.05 if contender.name != Tetrad.name else LAYER_TOLERANCE if whole else GEMM_TOLERANCE
-                usual *= FP8_ALLOWANCE if work.case.shape.input_format == FP8 else 1
+                usual = (LAYER_TOLERANCE if whole else GEMM_TOLERANCE) * (FP8_ALLOWANCE if fp8 else 1)
+                if contender.name != Tetrad.name:  # only checked for being driven correctly: it rounds in its own way
+                    usual = REQUANTIZED_TOLERANCE if fp8 else 0.05
                 most = REQUANTIZED_TOLERANCE if whole and work.case.shape.input_format else usual
                 if not ((worst := float(errors.max())) <= most and errors.quantile(0.95) <= usual):
                     raise WrongResultError(f"{name} is wrong on {row.case} ({work.stage}): a row is off by {worst:.2g}")
@@ -96,4 +96,4 @@ class Runner:
         row.bytes += work.least_bytes()
         row.flops += work.flops()
         row.read_us += read_us
-        row.floor_us += max(read_us, work.flops() / self.floors.dense_tflops / 1e6)
+        row.floor_us += max(read_us, work.flops() / (self.floors.fp8_tflops if fp8 else self.floors.dense_tflops) / 1e6)

@@ -14,7 +14,7 @@ class Arguments(struct.Struct):
 _TOP_K = "2P 4i"  # ids, expert_map; wide, known, experts, top_k
 _GEMM = "3P Q 2I 4i"  # x, weights, out; expert_bytes; x_stride, out_stride; n, k, top_k, bias_offset
 
-PLAN = Arguments("Plan", "32i")
+PLAN = Arguments("Plan", "40i")
 CHUNK = Arguments("Chunk", "4i")
 COUNTS = Arguments("CountsArgs", "2P 2i")
 BLOCKS = Arguments("BlocksArgs", "4P 5i")

@@ -9,11 +9,12 @@ class Design(NamedTuple):
     wgmma: bool  # also clusters, and registers that move between warps. Otherwise every tile uses mma.sync.
     bulk: bool  # bulk copies, and kernels that overlap their predecessors: sm_90 and later
     shared_kib: int
+    wide: bool = False  # tiles that fill the registers: 5% faster for weights packed for FP8, but not for 16-bit ones
 
     @property
     def max_width(self) -> int:
         """Tokens in a tile. Without wgmma, more than 40 may spill from 168 registers; a small ring holds 32."""
-        return 128 if self.wgmma else 40 if self.shared_kib > 128 else 32
+        return 184 if self.wide else 128 if self.wgmma else 40 if self.shared_kib > 128 else 32
 
     @property
     def max_split_tokens(self) -> int:

@@ -30,19 +30,23 @@ _NO_SECOND_GEMM = (0,) * 10
 class Cuda:
     def __init__(self, device: "Device", design: Design, sms: int) -> None:
         self._device, self._design, self._sms = device, design, sms
-        self._small_kernel = functools.cache(lambda name: device.load(programs.routing(design), name))
+        self._small_kernel = functools.cache(lambda name, tables: device.load(programs.routing(design, tables), name))
         self._block_kernel = functools.cache(self._load_block)
         self._sum_kernel = functools.cache(lambda *kind: device.load(programs.dense(design, *kind), "sum_partials"))
-        self._quantize_kernel = functools.cache(lambda name: device.load(programs.quantize(design), name))
+        self._quantize_kernel = functools.cache(
+            lambda name, tables: device.load(programs.quantize(design, tables), name)
+        )
 
-    def _load_block(self, make: Callable[..., Program], *kind: Any, cluster: int = 1) -> "Launch":
-        program = make(self._design, *kind)
-        self._device.prepare(program, programs.routing(self._design))
+    def _load_block(self, make: Callable[..., Program], scheme: Scheme, *kind: Any, cluster: int = 1) -> "Launch":
+        program = make(self._design, scheme, *kind)
+        self._device.prepare(program, programs.routing(self._design, scheme.tables))
         return self._device.load(program, program.name, self._design.shared_kib * 1024, cluster)
 
-    def _quantizer(self, x: Tensor, dtype: torch.dtype, runs: int, after_plan: bool) -> Callable[..., int]:
+    def _quantizer(
+        self, x: Tensor, scheme: Scheme, dtype: torch.dtype, runs: int, after_plan: bool
+    ) -> Callable[..., int]:
         """(x, x_scale, counts, scratch) puts the rows there in FP8, and returns that address."""
-        kernel, (rows, k) = self._quantize_kernel(f"quantize_{programs.ELEMENTS[dtype]}"), x.shape
+        kernel, (rows, k) = self._quantize_kernel(f"quantize_{programs.ELEMENTS[dtype]}", scheme.tables), x.shape
         facts = x.stride(0) * x.element_size(), inputs.fp8_row_bytes(k), k, runs, rows // runs, after_plan
         blocks = runs * min(rows // runs, -(-16 * self._sms // runs))
 
@@ -61,7 +65,7 @@ class Cuda:
         given = ids.data_ptr(), _address(expert_map), *_top_k_facts(top_k, experts)
         results = sorted_ids.data_ptr(), 0, expert_ids.data_ptr(), padded.data_ptr()
         argument = arguments.SORT.pack(*given, *results, ids.numel(), block_m, sorted_ids.numel())
-        self._small_kernel("sort_routes")(*_sort_grid(ids.numel(), experts), argument)
+        self._small_kernel("sort_routes", False)(*_sort_grid(ids.numel(), experts), argument)
 
     def gemm(self, gemm: Gemm, x: Tensor, routing: Sequence[Tensor], out: Tensor) -> Repeat:
         if gemm.k % 8:
@@ -70,8 +74,8 @@ class Cuda:
             return self._dense(gemm, x, routing, out)
         fp8, masked, routes = gemm.input_format == FP8, gemm.form == MASKED, out.shape[0]
         kernel = self._block_kernel(programs.gemm, gemm.scheme, out.dtype, fp8)
-        quantize = self._quantizer(x, out.dtype, gemm.experts if masked else 1, True) if fp8 else None
-        plan_blocks = self._small_kernel("plan_blocks")
+        quantize = self._quantizer(x, gemm.scheme, out.dtype, gemm.experts if masked else 1, True) if fp8 else None
+        plan_blocks = self._small_kernel("plan_blocks", gemm.scheme.tables)
         slots = min(routing[0].numel(), routing[1].numel() * gemm.block_m) if gemm.form == INDEXED else routes
         blocks = -(-slots // gemm.block_m)
         rows_at, end = _ends(self._plan_bytes(gemm.experts if masked else blocks, slots), _fp8_bytes(*x.shape) * fp8)
@@ -85,7 +89,7 @@ class Cuda:
             plan = self._device.allocate(end)
             try:
                 if masked:
-                    self._plan_masked(plan, experts, gemm.experts, routes)
+                    self._plan_masked(gemm.scheme, plan, experts, gemm.experts, routes)
                 else:
                     plan_blocks(1, threads, arguments.BLOCKS.pack(plan, experts, sorted_ids, live, *sizes))
                 x = quantize(x, x_scale, experts * masked, plan + rows_at) if quantize else x
@@ -100,7 +104,7 @@ class Cuda:
         way = tiling.choose(self._design, tokens := x.shape[0], gemm.n, gemm.k, self._sms, gemm.invariant)
         kind = gemm.scheme, x.dtype, (fp8 := gemm.input_format == FP8)
         kernel, sum_partials = self._block_kernel(programs.dense, *kind, cluster=way.cluster), self._sum_kernel(*kind)
-        quantize = self._quantizer(x, x.dtype, 1, False) if fp8 else None
+        quantize = self._quantizer(x, gemm.scheme, x.dtype, 1, False) if fp8 else None
         facts = *_single_gemm_facts(gemm, x, out), 0, 0, tokens, 0, 0, 0, 0
         rest = any(each.dtype == torch.float32 for each in bias), *way.fields
         rows_at, end = _ends(way.partial_bytes, _fp8_bytes(*x.shape) * fp8)
@@ -128,7 +132,7 @@ class Cuda:
             return widths.padded_layer(self, layer, x, routing, out)
         activation, experts, tokens, fp8 = layer.activation, layer.experts, out.shape[0], layer.fp8
         kernel = self._block_kernel(programs.layer, layer.scheme, out.dtype, activation.name, activation.gated, fp8)
-        quantize = self._quantizer(x, out.dtype, 1 if routing else experts, True) if fp8 else None
+        quantize = self._quantizer(x, layer.scheme, out.dtype, 1 if routing else experts, True) if fp8 else None
         top_k = routing.ids.shape[1] if routing else 1
         routes, (gate_up_shape, down_shape) = tokens * top_k, layer.gemms()
         first = _gemm_facts(layer.scheme, fp8, *gate_up_shape, x.stride(0), layer.intermediate, routes // x.shape[0])
@@ -146,7 +150,7 @@ class Cuda:
             *_, workspace, out = others
             plan = _address(workspace) or self._device.allocate(sorted_at)
             try:
-                self._plan_masked(plan, counts.data_ptr(), experts, tokens)
+                self._plan_masked(layer.scheme, plan, counts.data_ptr(), experts, tokens)
                 rows = quantize(x.data_ptr(), x_scale, counts.data_ptr(), plan + fp8_x_at) if quantize else x.data_ptr()
                 gemms(rows, gate_up, down, plan, 0, out.data_ptr())
             finally:
@@ -157,7 +161,8 @@ class Cuda:
             return masked
 
         facts, vectors = _top_k_facts(routing, experts), (layer.hidden // 8, out.stride(0) // 8)
-        sort, combine = self._small_kernel("sort_routes"), self._small_kernel(f"combine_{programs.ELEMENTS[out.dtype]}")
+        sort = self._small_kernel("sort_routes", layer.scheme.tables)
+        combine = self._small_kernel(f"combine_{programs.ELEMENTS[out.dtype]}", layer.scheme.tables)
         sort_blocks, sort_threads = _sort_grid(routes, experts)
         combine_blocks = tokens * -(-vectors[0] // _COMBINE_THREADS)
 
@@ -202,8 +207,8 @@ class Cuda:
     def _plan_bytes(self, runs: int, slots: int) -> int:
         return arguments.PLAN.size + (runs + slots // self._design.max_width) * arguments.CHUNK.size
 
-    def _plan_masked(self, plan: int, counts: int, experts: int, rows: int) -> None:
-        self._small_kernel("plan_counts")(
+    def _plan_masked(self, scheme: Scheme, plan: int, counts: int, experts: int, rows: int) -> None:
+        self._small_kernel("plan_counts", scheme.tables)(
             1, _threads(experts), arguments.COUNTS.pack(plan, counts, experts, rows // experts)
         )
 

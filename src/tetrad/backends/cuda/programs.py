@@ -11,7 +11,7 @@ from tetrad.activations import FORMULAS
 from tetrad.backends.cuda import arguments
 from tetrad.backends.cuda.compiler import Program
 from tetrad.backends.cuda.designs import WGMMA, Design
-from tetrad.formats import GROUP_SIZES, INT4, Scheme
+from tetrad.formats import FP8, GROUP_SIZES, INT4, Scheme
 
 ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}  # PTX's names
 
@@ -34,24 +34,27 @@ def headers() -> tuple[tuple[str, str], ...]:
     files = resources.files(__package__).joinpath("kernels").iterdir()
     written = sorted((file.name, file.read_text(encoding="utf-8")) for file in files if file.name.endswith(".cuh"))
     declaration = "template <int WIDTH> DEV void wgmma(float* d, const u32 (&a)[4], u64 b, bool add);\n"
-    return (*written, ("wgmma.cuh", declaration + "".join(map(_wgmma, range(8, WGMMA.max_width + 1, 8)))))
+    widths = range(8, WGMMA._replace(wide=True).max_width + 1, 8)
+    return (*written, ("wgmma.cuh", declaration + "".join(map(_wgmma, widths))))
 
 
 def _sizes(*structs: arguments.Arguments) -> str:
     return "".join(f"static_assert(sizeof({struct.name}) == {struct.size});\n" for struct in structs)
 
 
-def routing(design: Design) -> Program:
-    """The small kernels around the GEMM."""
+def routing(design: Design, tables: bool = False) -> Program:
+    """The small kernels around the GEMM. Weights that are packed for FP8 get wider chunks."""
     sizes = _sizes(
         arguments.PLAN, arguments.CHUNK, arguments.COUNTS, arguments.BLOCKS, arguments.SORT, arguments.COMBINE
     )
-    return Program("routing", f'{design.prelude}#include "combine.cuh"\n{sizes}', headers())
+    source = f'{design._replace(wide=tables).prelude}#include "combine.cuh"\n{sizes}'
+    return Program(f"routing{'_w4a8' * tables}", source, headers())
 
 
-def quantize(design: Design) -> Program:
-    """The kernels that quantize x to FP8."""
-    return Program("quantize", f'{design.prelude}#include "quantize.cuh"\n{_sizes(arguments.QUANTIZE)}', headers())
+def quantize(design: Design, tables: bool) -> Program:
+    """The kernels that quantize x to FP8, with its columns in the order that such weights want."""
+    source = f'constexpr bool TABLES = {tables:d};\n#include "quantize.cuh"\n{_sizes(arguments.QUANTIZE)}'
+    return Program(f"quantize{'_w4a8' * tables}", design.prelude + source, headers())
 
 
 def _block(design: Design, kind: str, scheme: Scheme, dtype: torch.dtype, fp8: bool, call: str) -> Program:
@@ -65,7 +68,7 @@ def _block(design: Design, kind: str, scheme: Scheme, dtype: torch.dtype, fp8: b
     flags |= {"ZEROS": scheme.zeros, "FP16_SCALES": scheme.fp16_scales, "TABLES": scheme.tables}
     flags |= {"FP16": dtype == torch.float16, "FP8": fp8}
     source = (
-        design.prelude
+        design._replace(wide=scheme.tables and kind != "dense").prelude
         + "".join(f'#define {macro} "{text}"\n' for macro, text in macros.items())
         + f"constexpr bool {', '.join(f'{flag} = {int(value)}' for flag, value in flags.items())};\n"
         f"constexpr int GROUP = {scheme.group};\n"
@@ -95,12 +98,12 @@ def dense(design: Design, scheme: Scheme, dtype: torch.dtype, fp8: bool = False)
 def everything(
     design: Design, schemes: Iterable[Scheme], dtype: torch.dtype, only_activation: str | None = None, fp8: bool = False
 ) -> list[Program]:
-    """All that weights of these schemes can need, with activations of one type."""
+    """All that weights of these schemes can need, with activations of one type. With `fp8`, in either order."""
     names = [only_activation] if only_activation else list(FORMULAS)
     layers = [(name, gated) for name in names for gated in (True, False) if gated or FORMULAS[name].up is None]
     found = [routing(design)]
-    for scheme in schemes:
+    for scheme in (order for each in schemes for order in (each, each.packed_for(FP8))[: 1 + fp8]):
         kind, in_fp8 = (design, scheme, dtype), fp8 or scheme.tables
-        found += [quantize(design)] if in_fp8 else []
+        found += [routing(design, scheme.tables), quantize(design, scheme.tables)] if in_fp8 else []
         found += [gemm(*kind, in_fp8), dense(*kind, in_fp8), *(layer(*kind, *each, in_fp8) for each in layers)]
     return list(dict.fromkeys(found))

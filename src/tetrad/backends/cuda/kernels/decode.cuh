@@ -4,8 +4,8 @@
 // layouts.py, scaling.py and fp4_words.py say how it was packed. programs.py defines the scheme:
 // INT4, MXFP4 or NVFP4; GROUP, which is 0 for a whole row; ZEROS; FP16_SCALES; and FP16, for the activations.
 //
-// With FP8, INT4 is decoded to FP16 and rounded again to E4M3. MXFP4 fits E5M2, which is the high byte of an FP16, or
-// with TABLES comes straight from a table of the group's eight magnitudes.
+// With FP8, INT4 is decoded to FP16 and rounded again to E4M3. MXFP4 fits E5M2, which is the high byte of an FP16.
+// Weights that are packed for FP8 have TABLES, and tables.cuh decodes them.
 #pragma once
 #include "plan.cuh"
 
@@ -69,14 +69,6 @@ DEV void decode_fp4(u32 codes, u32 scales, u32 (&a)[4]) {
   }
 }
 
-// Four of a word's eight codes, which are of one row. `scale` is 254 for the row's largest, whose 1.0 becomes 2^13.
-// A scale more than 2^26 below that counts as 2^26 below.
-DEV u32 look_up_fp4(u32 codes, int half, u32 scale) {
-  const u32 exponent = max(scale, 228u) - 226;
-  const u32 small = exponent * 0x04040400 + 0x01fffc00, large = exponent * 0x04040404 + 0x0a080604;
-  return mask_and_set(codes << half * 4, 0x80808080, pick_bytes(small, large, (codes & 0x77777777) >> half * 16));
-}
-
 // A thread's scales and zero points for a piece, or for one of its two halves.
 template <int PARTS>
 struct Groups {
@@ -99,16 +91,17 @@ struct Groups {
     else decode_fp4(codes, group % 2 ? rotate_left(pair, 24) : pair, a);
   }
 
-  // In FP8: the even row's four weights of that fragment, and the odd row's.
-  DEV void decode(const uint4& codes, int k, u32* a) const {
-    u32 wide[4];
-    if constexpr (!TABLES) decode(word(codes, k), k, wide);
+  // In FP8: word k of two threads' codes -> the fragment of step k.
+  DEV void decode(const uint4 (&codes)[2], int k, u32 (&a)[4]) const {
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      if constexpr (TABLES)
-        a[row] = look_up_fp4(word(codes, k / 2 * 2 + row), k % 2, __byte_perm(scales.x, 0, 0x4440 + row * 2 + k / 2));
-      else if constexpr (MXFP4) a[row] = __byte_perm(wide[row], wide[row + 2], 0x7531);
-      else a[row] = join_pairs(round_to_e4m3(wide[row]), round_to_e4m3(wide[row + 2]));
+    for (int i = 0; i < 2; ++i) {
+      u32 wide[4];
+      decode(word(codes[i], k), k, wide);
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        if constexpr (MXFP4) a[i * 2 + row] = __byte_perm(wide[row], wide[row + 2], 0x7531);
+        else a[i * 2 + row] = join_pairs(round_to_e4m3(wide[row]), round_to_e4m3(wide[row + 2]));
+      }
     }
   }
 };
@@ -122,7 +115,7 @@ struct Factors {
 
   DEV float of(int row) const {
     const float of_int4 = FP8 ? 0x1p-3f : FP16 ? 0x1p-11f : row % 2 ? 0x1p2f : 0x1p6f;
-    const float decoded = NVFP4 ? 0x1p7f : TABLES ? 0x1p-13f : MXFP4 ? 0x1p-1f : of_int4;
+    const float decoded = NVFP4 ? 0x1p7f : INT4 ? of_int4 : TABLES ? 0x1p-13f : 0x1p-1f;
     const u32 exponent = __byte_perm(stored.x, 0, 0x4440 + row) << 23;
     if constexpr (NVFP4) return __uint_as_float(row % 2 ? stored.y : stored.x) * decoded;
     else if constexpr (GROUP == 0) return widen<FP16_SCALES>(row < 2 ? stored.x : stored.y, row % 2) * decoded;

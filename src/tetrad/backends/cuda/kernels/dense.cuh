@@ -33,8 +33,9 @@ DEV void schedule_dense(const DenseArgs& args) {
     const int slab = (tile - chunk * args.chunk_tiles) * slabs, steps = min((int)args.steps - step, left);
     const Item item = {min(width, tokens - first), first, (int)tile, 0, 0, split, steps,
                        slab, min(slab + slabs, 2 * gemm.panels()), steps, step * split};
+    if (queue.index == 0) wait_for_barriers();
     queue.push(item);
-    if (queue.index == 1) prefetch_weights(gemm, item), wait_for_previous_kernel();
+    wait_for_previous_kernel();
     load_weights(ring, gemm, item, tokens > width);
     queue.wait_for_room();
     if (args.share) ++tile, left -= args.period - step;
@@ -48,6 +49,7 @@ DEV void consume_dense(const DenseArgs& args) {
   const int group = uniform(threadIdx.x / 128);
   const Gemm& gemm = args.matrix();
   Ring ring;
+  if (uniform(threadIdx.x / 32) == 2) prefetch_weights(gemm, ItemQueue().front());
   wait_for_previous_kernel();  // for the bias: the first item is listed early, so that the gatherers get ready
   for (ItemQueue queue;; queue.pop()) {
     const Item item = queue.front();

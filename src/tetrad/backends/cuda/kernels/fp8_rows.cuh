@@ -4,7 +4,8 @@
 // the columns are in the order in which multiply.cuh's threads hold the weights:
 //
 //     code 32 * step + 16 * i + 4 * lane + 2 * k8 + pair
-//     is column 64 * (lane / 2) + 16 * step + 8 * k8 + 4 * (lane % 2) + 2 * (i ^ lane / 2) + pair
+//     is column 64 * (lane / 2) + 16 * step + 8 * k8 + 4 * (lane % 2) + 2 * (i ^ lane / 2) + pair,
+//     or with TABLES, 32 * lane + 8 * step + 4 * i + 2 * k8 + pair
 #pragma once
 #include "plan.cuh"
 
@@ -15,11 +16,12 @@ DEV u32 row_scale_offset(int k) { return ceil_div(k, 128) * 128; }
 template <bool HALF, int THREADS, int STEPS, class Read, class Largest>
 DEV void quantize_row(char* out, int k, Read read, Largest largest_of) {
   const int thread = threadIdx.x % THREADS, steps = row_scale_offset(k) / 32;
-  uint4 held[STEPS][4];  // [step][lane / 2 * 2 + k8]
+  uint4 held[STEPS][4];  // [step][lane / 2 * 2 + k8], or with TABLES [step][lane]
   auto hold = [&](int first) {
 #pragma unroll
     for (int i = 0; i < STEPS * 4; ++i) {
-      const int step = first + i / 4 * THREADS, column = step / 4 * 128 + step % 4 * 16 + i % 4 / 2 * 64 + i % 2 * 8;
+      const int step = first + i / 4 * THREADS, within = TABLES ? step % 4 * 8 + i % 4 * 32 : step % 4 * 16 + i % 4 / 2 * 64 + i % 2 * 8;
+      const int column = step / 4 * 128 + within;
       held[i / 4][i % 4] = column < k ? read(column) : uint4{};
     }
   };
@@ -42,7 +44,8 @@ DEV void quantize_row(char* out, int k, Read read, Largest largest_of) {
     for (int i = 0; i < STEPS * 2; ++i) {
       auto codes = [&](int lane) {
         auto pair = [&](int k8) {
-          const u32 values = word(held[i / 2][lane / 2 * 2 + k8], lane % 2 * 2 + (i % 2 ^ lane / 2));
+          const u32 values = TABLES ? word(held[i / 2][lane], i % 2 * 2 + k8)
+                                    : word(held[i / 2][lane / 2 * 2 + k8], lane % 2 * 2 + (i % 2 ^ lane / 2));
           return round_to_e4m3(widen<HALF>(values, 0) * multiplier, widen<HALF>(values, 1) * multiplier);
         };
         return join_pairs(pair(0), pair(1));

@@ -27,6 +27,7 @@ template <int GEMMS, class Activation, bool GATED>
 DEV void consume(const GemmArgs& args) {
   const int group = uniform(threadIdx.x / 128);
   Ring ring;
+  Accumulators acc;
   for (ItemQueue queue;; queue.pop()) {
     const Item item = queue.front();
     if (!item.count) return;
@@ -40,6 +41,7 @@ DEV void consume(const GemmArgs& args) {
     queue.wait_for_notes();
     if (GEMMS == 2 && item.quantizes()) {
       quantize_intermediate(args, item, queue.notes());
+      forget<0>(acc);
       continue;
     }
 
@@ -47,7 +49,6 @@ DEV void consume(const GemmArgs& args) {
       const int own = split == 1 ? group * 2 : 0;  // the consumers of a split tile share its slabs
       Rows rows(queue.notes(), item);
       rows.move_to(gemm, bias, first + own, split);
-      Accumulators acc;
       with_width(width, [&]<int WIDTH>() {
         multiply<WIDTH>(acc, ring, group, split, item.steps, stages, [&] {
           scale_tokens<WIDTH>(acc, queue.notes(), WIDTH);

@@ -1,10 +1,20 @@
 // The main loop: a consumer warpgroup decodes two pieces per stage in registers and multiplies them by the tokens.
 #pragma once
 #include "pipeline.cuh"
+#include "tables.cuh"
 #include "wgmma.cuh"
 
 // [slab][8 tokens * 4 + row parity * 2 + token parity]. A tile of any width uses the front of the same registers.
 using Accumulators = float[2][MAX_WIDTH / 2];
+
+constexpr int ROOMY_WIDTH = 128;  // up to here, the accumulators leave registers to spare
+
+// Lets the code before this use the registers of the tokens from FIRST on. ptxas cannot see that they hold nothing.
+template <int FIRST>
+DEV void forget(Accumulators& acc) {
+#pragma unroll
+  for (int i = FIRST; i < MAX_WIDTH; ++i) acc[i % 2][i / 2] = 0;
+}
 
 // wgmma's descriptor for token rows of 128 swizzled bytes, 1024 bytes per 8 rows.
 DEV u64 token_descriptor(u32 address) { return 1ull << 62 | 64ull << 32 | address / 16; }
@@ -13,6 +23,10 @@ DEV u64 token_descriptor(u32 address) { return 1ull << 62 | 64ull << 32 | addres
 constexpr int MMA_WIDTH = FP8 ? 0 : 8;
 // Up to here, leaving the main loop costs as much as a tile of short K. The longest decodes leave too few registers.
 constexpr int STREAMED = !WGMMA || (FP16_SCALES && !TO_FP16) ? 32 : 64;
+
+// With FP8 any order of columns will do. So in the ordinary order, a thread reads twice as many from half as many groups,
+// and prepares fewer scales. fp8_rows.cuh gives that order, which also keeps the reads in different banks.
+constexpr bool PAIRED = FP8 && !TABLES;
 
 // Where a thread finds its operands in a stage.
 struct Operands {
@@ -23,8 +37,9 @@ struct Operands {
     pin(split);  // or this is computed for all 16 widths ahead of the loop over tiles, and spills
     const bool may_be_quarter = width * 4 <= MAX_SPLIT_TOKENS;
     codes = group * 2 * PIECE_BYTES + threadIdx.x % 128 * 16;
-    if constexpr (FP8) codes += threadIdx.x % 2 * 16 + threadIdx.x % 4 / 2 * (PIECE_CODES / 2 - 16);
+    if constexpr (PAIRED) codes += threadIdx.x % 2 * 16 + threadIdx.x % 4 / 2 * (PIECE_CODES / 2 - 16);
     scales = group * 2 * PIECE_BYTES + PIECE_CODES + threadIdx.x % 128 / 4 * QUAD_SCALES;
+    if constexpr (TABLES) scales += threadIdx.x % 4 * 32 / GROUP_COLUMNS * Tables::SCALE_BYTES;
     zeros = group * 2 * PIECE_BYTES + PIECE_CODES + 32 * QUAD_SCALES + threadIdx.x % 128 / 4 * QUAD_ZEROS;
 #pragma unroll
     for (u32 slab = 0; slab < 2; ++slab)
@@ -33,37 +48,41 @@ struct Operands {
 };
 
 // Starts the wgmmas of one stage. One batch is decoded while the one before it is multiplied.
-template <int WIDTH>
+template <int WIDTH, class Decoder>
 DEV void start_stage(Accumulators& acc, u32 stage, const Operands& mine, bool add) {
-  // With FP8 any order of columns will do, so a thread reads twice as many from half as many groups, and prepares fewer
-  // scales. fp8_rows.cuh gives that order, which also keeps the reads in different banks.
-  constexpr int STEPS = FP8 ? 4 : 8, BATCH = TABLES ? 8 : STEPS;  // wgmmas: per slab, and at a time
-  Groups<FP8 ? 2 : 1> groups[2];                                  // [slab]
-  uint4 codes[2][2];                                              // [half][slab]
+  // The widest tiles leave registers for only one slab's codes and two small batches. Others alternate between slabs.
+  constexpr bool TIGHT = WIDTH > ROOMY_WIDTH;
+  constexpr int STEPS = FP8 ? 4 : 8, BATCH = TIGHT ? 2 : 8 >> PAIRED;  // wgmmas: per slab, and at a time
+  Decoder decoders[2];                                                 // [slab]
+  uint4 codes[2][2];                                                   // [slab][half]
   u64 tokens[2];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const u32 piece = stage + i % 2 * PIECE_BYTES;
-    if (i < 2) groups[i].load(piece + mine.scales, piece + mine.zeros, FP8 ? threadIdx.x % 4 / 2 : 0);
-    if (i < 2) pin(tokens[i] = token_descriptor(stage + mine.tokens[i]));
-    const u32 at = FP8 ? piece + (mine.codes ^ i / 2 * 16) : piece + mine.codes + i / 2 * (PIECE_CODES / 2);
-    codes[i / 2][i % 2] = load_shared<16>(at);
-  }
+  auto load = [&](int slab, int half) {
+    const u32 piece = stage + slab * PIECE_BYTES;
+    if (half == 0) decoders[slab].load(piece + mine.scales, piece + mine.zeros, PAIRED ? threadIdx.x % 4 / 2 : 0);
+    if (half == 0) pin(tokens[slab] = token_descriptor(stage + mine.tokens[slab]));
+    const u32 at = PAIRED ? piece + (mine.codes ^ half * 16) : piece + mine.codes + half * (PIECE_CODES / 2);
+    codes[slab][half] = load_shared<16>(at);
+  };
+  if constexpr (!TIGHT) load(0, 0), load(1, 0), load(0, 1), load(1, 1);
 #pragma unroll
   for (int first = 0; first < 2 * STEPS; first += BATCH) {
+    auto slab_of = [&](int i) { return TIGHT ? first / STEPS : i % 2; };
+    auto step_of = [&](int i) { return TIGHT ? first % STEPS + i : (first + i) / 2; };
+    if (TIGHT && first % STEPS == 0) load(slab_of(0), 0), load(slab_of(0), 1);
+    if (TIGHT && first >= 2 * BATCH) wgmma_wait<1>();
     u32 a[BATCH][4];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      const int k = (first + i) / 2, slab = i % 2;
-      if constexpr (FP8) groups[slab].decode(codes[0][slab], k, a[i]), groups[slab].decode(codes[1][slab], k, a[i] + 2);
-      else groups[slab].decode(word(codes[k / 4][slab], k % 4), k, a[i]);
+      const int k = step_of(i), slab = slab_of(i);
+      if constexpr (FP8) decoders[slab].decode(codes[slab], k, a[i]);
+      else decoders[slab].decode(word(codes[slab][k / 4], k % 4), k, a[i]);
 #pragma unroll
       for (u32& part : a[i]) pin(part);
     }
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      const int k = (first + i) / 2, slab = i % 2;
+      const int k = step_of(i), slab = slab_of(i);
       const u64 b = tokens[WIDTH * 4 <= MAX_SPLIT_TOKENS ? slab : 0];  // only a quarter tile's slabs differ
       wgmma<WIDTH>(acc[slab], a[i], b + k / 4 * WIDTH * 8 + k % 4 * 2, k > 0 || add);
     }
@@ -84,8 +103,9 @@ DEV void multiply_wgmma(Accumulators& acc, Ring& ring, int group, int split, int
   do {
     ring.advance(stage_bytes(WIDTH, split));
     barrier_wait(ring.full(), ring.parity());
-    start_stage<WIDTH>(acc, ring.address(), mine, step > 0);
-    wgmma_wait();
+    if constexpr (TABLES) start_stage<WIDTH, Tables>(acc, ring.address(), mine, step > 0);
+    else start_stage<WIDTH, Groups<1 + FP8>>(acc, ring.address(), mine, step > 0);
+    wgmma_wait<0>();
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) pin(acc[i % 2][i / 2]);
     ++step, --stages;
@@ -206,4 +226,5 @@ DEV void multiply(Accumulators& acc, Ring& ring, int group, int split, int steps
   else if constexpr (WIDTH > MMA_WIDTH) multiply_mma_wide<WIDTH>(acc, ring, group, split, steps, stages, store_tile);
   else if (split < 4) multiply_mma<false>(acc, ring, group, split, steps, stages, store_tile);
   else multiply_mma<true>(acc, ring, group, 4, stages, stages, [] {});
+  forget<(WIDTH > ROOMY_WIDTH ? WIDTH : ROOMY_WIDTH)>(acc);
 }

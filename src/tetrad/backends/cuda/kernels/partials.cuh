@@ -91,14 +91,15 @@ struct Summer {
 
 // The end of the consumers of a cluster that holds one tile.
 DEV void sum_in_cluster(const DenseArgs& args) {
-  cluster_arrive();
-  const u32 thread = blockIdx.x % args.cluster * CONSUMER_THREADS + threadIdx.x;
+  release_to_cluster(), cluster_arrive();
+  // Adjacent warps' worth of sums go to different blocks, so that all of them share even a small tile.
+  const u32 thread = (threadIdx.x / 32 * args.cluster + blockIdx.x % args.cluster) * 32 + threadIdx.x % 32;
   Summer summer(args, blockIdx.x / args.cluster, thread, args.cluster * CONSUMER_THREADS);
   const float4 bias = args.bias_of(summer.row);
   __syncwarp();
   cluster_wait();
-  summer.run<2, 8>(args, bias, args.cluster, [](int part) { return (const float4*)peer_shared(part); });
-  cluster_arrive_relaxed(), cluster_wait();  // a block's shared memory must outlive its readers
+  summer.run<1, 8>(args, bias, args.cluster, [](int part) { return (const float4*)peer_shared(part); });
+  cluster_arrive(), cluster_wait();  // a block's shared memory must outlive its readers
 }
 
 constexpr int SUM_THREADS = 256;

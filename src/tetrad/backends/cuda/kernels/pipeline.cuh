@@ -52,10 +52,9 @@ struct __align__(16) Item {
 
 constexpr int STAGE_WEIGHTS = 4 * PIECE_BYTES;
 constexpr int STAGE_TOKENS = (STAGE_WEIGHTS + 1023) / 1024 * 1024;  // where they start, aligned for the swizzle
-constexpr int RING_BYTES = SHARED_BYTES - (FP8 ? 10 : 6) * 1024;
 constexpr int STAGES = 16;     // sets of barriers, more than the ring ever holds stages
 constexpr int ITEM_SLOTS = 2;  // items a block may hold: more would prefetch further, and balance worse
-constexpr int GATHER_THREADS = 64, CONSUMER_THREADS = 256;
+constexpr int GATHER_THREADS = 64, CONSUMER_THREADS = 256, GEMM_THREADS = CONSUMER_THREADS + 128;
 
 struct StageBarriers { u64 granted, landed, full, empty; };
 
@@ -66,13 +65,15 @@ constexpr int LANE_ROUTES = (MAX_WIDTH + 31) / 32;
 // global memory would queue behind a full ring of weights, which takes longer than a tile of short K.
 struct Notes {
   u32 routes[32 * LANE_ROUTES];  // padding is out of range
-  char factors[ITEM_FACTORS + FP8 * MAX_WIDTH * 16];  // with FP8, then the tokens' scales
+  char factors[ITEM_FACTORS + FP8 * 32 * LANE_ROUTES * 16];  // with FP8, then the tokens' scales
 
   DEV u32 token_scale(int token) const { return shared_address(factors) + ITEM_FACTORS + token * 16; }
   DEV u32 factors_of_row_0(const Item& item) const {
     return shared_address(factors) - (u32)item.slab / 2 * PANEL_ROWS * Factors::ROW_BYTES;
   }
 };
+
+constexpr int RING_BYTES = (SHARED_BYTES - ITEM_SLOTS * sizeof(Notes) - 768) / 1024 * 1024;
 
 struct Shared {
   char ring[RING_BYTES];
@@ -83,6 +84,9 @@ struct Shared {
 };
 
 DEV Shared& shared_memory() { return *(Shared*)dynamic_shared(); }
+
+// Each warp calls this once, before it uses any of them.
+DEV void wait_for_barriers() { sync_threads_named<GEMM_THREADS>(); }
 
 // Lane 0's value. The compiler then knows that all lanes agree, and can keep it in a uniform register.
 DEV int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }

@@ -32,7 +32,7 @@ struct Plan {
   int ticket;  // the next work item, counted from 0 by the GEMM kernel
   int unused[7];
   // Chunks are listed widest first. The last tail[w] are whole experts of at most 8 * w tokens; tail[ANY_WIDTH] is all.
-  int tail[24];
+  int tail[32];
 
   DEV Chunk* chunks() { return (Chunk*)(this + 1); }
 };

@@ -198,12 +198,22 @@ template <int COUNT> DEV void grow_registers() { asm volatile("setmaxnreg.inc.sy
 
 DEV void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEV void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-DEV void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+template <int RUNNING> DEV void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(RUNNING) : "memory");
+}
 
-// Among the cluster's threads that have not exited. Unless it is relaxed, it orders their accesses to memory.
-DEV void cluster_arrive() { asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory"); }
-DEV void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+// Among the cluster's threads that have not exited. Only with a release before it does it order their writes.
+DEV void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
 DEV void cluster_wait() { asm volatile("barrier.cluster.wait.acquire.aligned;" ::: "memory"); }
+
+// Of this block's shared memory. A release of all memory takes 0.3 us longer, but is all there is before CUDA 12.8.
+DEV void release_to_cluster() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+#else
+  asm volatile("fence.acq_rel.cluster;" ::: "memory");
+#endif
+}
 
 // The dynamic shared memory of a block of this cluster.
 DEV const char* peer_shared(int rank) {
@@ -261,6 +271,13 @@ DEV u32 high_twice(u32 a) {
   return d;
 }
 
+// bits >> 16, as a dot product: shifts share a pipe with masks and permutes.
+DEV u32 high_half(u32 bits) {
+  u32 d;
+  asm("dp2a.lo.u32.u32 %0, %1, 0x100, 0;" : "=r"(d) : "r"(bits));
+  return d;
+}
+
 template <bool HALF> DEV u32 round_pair(float low, float high) {
   u32 d;
   if constexpr (HALF) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(d) : "f"(high), "f"(low));
@@ -274,7 +291,7 @@ template <bool HALF> DEV float widen(u32 pair, int which) {
   return d;
 }
 
-// Each of the four low nibbles of `picks` is below 8. __byte_perm would mask them again.
+// Each of the four low nibbles of `picks` picks a byte, or from 8 on that byte's sign, as 0 or 0xff.
 DEV u32 pick_bytes(u32 low, u32 high, u32 picks) {
   u32 d;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(d) : "r"(low), "r"(high), "r"(picks));
