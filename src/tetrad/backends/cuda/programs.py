@@ -66,7 +66,7 @@ def _block(design: Design, kind: str, scheme: Scheme, dtype: torch.dtype, fp8: b
     macros = {"ELEMENT": element, "WGMMA_TYPES": types, "WGMMA_END": "" if fp8 else ", 0"}
     flags = {format.upper(): format == scheme.format for format in GROUP_SIZES}
     flags |= {"ZEROS": scheme.zeros, "FP16_SCALES": scheme.fp16_scales, "TABLES": scheme.tables}
-    flags |= {"FP16": dtype == torch.float16, "FP8": fp8}
+    flags |= {"FP16": dtype == torch.float16, "FP8": fp8, "DENSE": kind == "dense"}
     source = (
         design._replace(wide=scheme.tables and kind != "dense").prelude
         + "".join(f'#define {macro} "{text}"\n' for macro, text in macros.items())

@@ -35,7 +35,6 @@ DEV void schedule_dense(const DenseArgs& args) {
                        slab, min(slab + slabs, 2 * gemm.panels()), steps, step * split};
     if (queue.index == 0) wait_for_barriers();
     queue.push(item);
-    wait_for_previous_kernel();
     load_weights(ring, gemm, item, tokens > width);
     queue.wait_for_room();
     if (args.share) ++tile, left -= args.period - step;

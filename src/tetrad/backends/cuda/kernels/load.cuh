@@ -35,6 +35,7 @@ DEV void load_weights(LoaderRing& ring, const Gemm& gemm, const Item& item, bool
     for (int left = pieces; left > 0; left -= SPLIT, from += SPLIT * LEVEL_BYTES) {
       ring.acquire(bytes);
       if (ring.index == SLOW_START * Ring::ONE && item.gemm == 0) barrier_wait(Ring::landed(0), 0);
+      if constexpr (DENSE) wait_for_previous_kernel();  // as late as possible; a plan has been waited for already
       auto source = [&](int i) {
         return from + (SPLIT == 1 ? i * next_panel : i == 0 || i < left ? i * LEVEL_BYTES : 0u);
       };
@@ -102,7 +103,7 @@ struct Routes {
     for (int i = 0; i < LANE_ROUTES; ++i) {
       const int token = i * 32 + lane, slot = item.first + token;
       of_lane[i] = token < item.count ? slot : ~0u;
-      if (token < item.count && args.sorted_ids) of_lane[i] = args.sorted_ids[slot];
+      if (!DENSE && token < item.count && args.sorted_ids) of_lane[i] = args.sorted_ids[slot];
     }
   }
   // Of token 8 * eighth + offset.
@@ -156,7 +157,8 @@ DEV void gather_tokens(const GemmArgs& args, bool first_warp) {
     queue.pop();
     // A route that is out of range reads row 0, and its results are not stored.
 #pragma unroll
-    for (u32& row : x_rows.of_lane) row = row < args.routes ? row / gemm.top_k * (gemm.x_stride / 16) : 0;
+    for (u32& row : x_rows.of_lane)
+      row = row < args.routes ? (DENSE ? row : row / gemm.top_k) * (gemm.x_stride / 16) : 0;
     u32 rows[WIDTHS];  // offsets in units of 16 bytes, which is why x may span at most 64 GiB
 #pragma unroll
     for (int i = 0; i < WIDTHS; ++i) rows[i] = x_rows.get(i, threadIdx.x % GATHER_THREADS / 8);
