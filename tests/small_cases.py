@@ -57,6 +57,7 @@ for scheme in ("int4_g32", "mxfp4") * (dispatch.choose(Target.of(x.device)).name
     weights, fp8 = samples.layer_weights(2, 2080, 96, scheme=scheme), {"input_format": "fp8"}
     experts, (x, scales) = tetrad.Experts(*weights, **fp8).cuda(), gpu(samples.rows(70, 2080), torch.ones(2, 35, 17))
     experts(x, *gpu(*samples.routing(70, 2, 2)))
+    experts(*gpu(samples.rows(181, 2080), *samples.routing(181, 2, 2)))
     experts.masked(x.view(2, 35, -1).to(torch.float8_e4m3fn), samples.ints([35, 1], "cuda"), x_scale=scales)
     tetrad.grouped_contiguous(x, tetrad.pack(weights[0]).to("cuda"), samples.ints([1] * 70, "cuda"), **fp8)
 

@@ -101,6 +101,14 @@ def test_compile_for_fp8_activations(folder, monkeypatch, capsys):
         assert cli.main([*arguments, *more]) == 1 and message in capsys.readouterr().err
 
 
+def test_a_compiler_that_serialises_wgmma_is_reported(folder, monkeypatch):
+    log = "(C7515) Potential Performance Loss: wgmma.mma_async instructions are serialized due to"
+    monkeypatch.setattr(compiler, "_compile", lambda *_: compiler.Binary(b"", log, cached=False))
+    for cached in False, True:
+        with pytest.warns(RuntimeWarning, match="serialises the wgmma instructions of toy, which is slow"):
+            assert compiler.build(TOY, "sm_90a").cached == cached
+
+
 def test_the_key_covers_source_headers_and_architecture(folder):
     changed = compiler.Program("toy", TOY.source + " "), compiler.Program("toy", TOY.source, (("a.cuh", ""),))
     assert not any(compiler.build(program, "sm_90a").cached for program in (TOY, *changed))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,9 +54,13 @@ def build(program: Program, arch: str) -> Binary:
     entry = f"{program.name}-{arch}-{key[:32]}.bin"
     if (stored := cache.read(entry)) is not None:
         log, cubin = stored.split(b"\0", 1)
-        return Binary(cubin, log.decode(), cached=True)
-    binary = _compile(program, options)
-    cache.write(entry, binary.log.encode() + b"\0" + binary.cubin)
+        binary = Binary(cubin, log.decode(), cached=True)
+    else:
+        binary = _compile(program, options)
+        cache.write(entry, binary.log.encode() + b"\0" + binary.cubin)
+    if "instructions are serialized" in binary.log:
+        problem = f"NVRTC {version[0]}.{version[1]} serialises the wgmma instructions of {program.name}"
+        warnings.warn(f"{problem}, which is slow. Tetrad's speed is measured with 13.0.", RuntimeWarning, stacklevel=1)
     return binary
 
 

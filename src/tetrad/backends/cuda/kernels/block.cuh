@@ -1,4 +1,5 @@
 // The block that runs every GEMM. It is persistent, one per SM; any number of them may be resident.
+// Its items come from a plan (gemm.cuh), or with DENSE from its arguments (dense.cuh).
 //
 //   warps 0-7    two consumer warpgroups: decode, multiply, store        multiply.cuh, epilogue.cuh
 //   warp  8      scheduler: claims and lists items, loads their weights  schedule.cuh, load.cuh

@@ -20,7 +20,8 @@ DEV void quantize_row(char* out, int k, Read read, Largest largest_of) {
   auto hold = [&](int first) {
 #pragma unroll
     for (int i = 0; i < STEPS * 4; ++i) {
-      const int step = first + i / 4 * THREADS, within = TABLES ? step % 4 * 8 + i % 4 * 32 : step % 4 * 16 + i % 4 / 2 * 64 + i % 2 * 8;
+      const int step = first + i / 4 * THREADS;
+      const int within = TABLES ? step % 4 * 8 + i % 4 * 32 : step % 4 * 16 + i % 4 / 2 * 64 + i % 2 * 8;
       const int column = step / 4 * 128 + within;
       held[i / 4][i % 4] = column < k ? read(column) : uint4{};
     }

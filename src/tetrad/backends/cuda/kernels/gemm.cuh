@@ -27,7 +27,7 @@ template <int GEMMS, class Activation, bool GATED>
 DEV void consume(const GemmArgs& args) {
   const int group = uniform(threadIdx.x / 128);
   Ring ring;
-  Accumulators acc;
+  Accumulators acc;  // out here, so that `forget` can free its registers for quantizing
   for (ItemQueue queue;; queue.pop()) {
     const Item item = queue.front();
     if (!item.count) return;

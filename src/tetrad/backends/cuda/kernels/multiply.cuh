@@ -24,8 +24,8 @@ constexpr int MMA_WIDTH = FP8 ? 0 : 8;
 // Up to here, leaving the main loop costs as much as a tile of short K. The longest decodes leave too few registers.
 constexpr int STREAMED = !WGMMA || (FP16_SCALES && !TO_FP16) ? 32 : 64;
 
-// With FP8 any order of columns will do. So in the ordinary order, a thread reads twice as many from half as many groups,
-// and prepares fewer scales. fp8_rows.cuh gives that order, which also keeps the reads in different banks.
+// With FP8 any order of columns will do. So in the ordinary order, a thread reads twice as many from half as many
+// groups, and prepares fewer scales. fp8_rows.cuh gives that order, which also keeps the reads in different banks.
 constexpr bool PAIRED = FP8 && !TABLES;
 
 // Where a thread finds its operands in a stage.
@@ -34,7 +34,7 @@ struct Operands {
   u32 tokens[2];             // [slab]
 
   DEV Operands(u32 group, u32 split, u32 width) {
-    pin(split);  // or this is computed for all 16 widths ahead of the loop over tiles, and spills
+    pin(split);  // or this is computed for every width ahead of the loop over tiles, and spills
     const bool may_be_quarter = width * 4 <= MAX_SPLIT_TOKENS;
     codes = group * 2 * PIECE_BYTES + threadIdx.x % 128 * 16;
     if constexpr (PAIRED) codes += threadIdx.x % 2 * 16 + threadIdx.x % 4 / 2 * (PIECE_CODES / 2 - 16);
@@ -98,6 +98,10 @@ template <int WIDTH, class StoreTile>
 DEV void multiply_wgmma(Accumulators& acc, Ring& ring, int group, int split, int steps, int stages,
                         StoreTile store_tile) {
   const Operands mine(group, split, WIDTH);
+  if constexpr (CUDA_RELEASE < 1209) {  // older compilers serialise a wgmma whose accumulators may be undefined
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) pin(acc[i % 2][i / 2] = 0);
+  }
   int step = 0;
 #pragma unroll 1
   do {

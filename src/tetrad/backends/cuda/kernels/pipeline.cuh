@@ -73,6 +73,7 @@ struct Notes {
   }
 };
 
+// What the notes, and 768 bytes of items and barriers, leave.
 constexpr int RING_BYTES = (SHARED_BYTES - ITEM_SLOTS * sizeof(Notes) - 768) / 1024 * 1024;
 
 struct Shared {

@@ -4,6 +4,8 @@
 
 #define DEV __device__ __forceinline__
 
+#define CUDA_RELEASE (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__)
+
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
@@ -208,7 +210,7 @@ DEV void cluster_wait() { asm volatile("barrier.cluster.wait.acquire.aligned;" :
 
 // Of this block's shared memory. A release of all memory takes 0.3 us longer, but is all there is before CUDA 12.8.
 DEV void release_to_cluster() {
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#if CUDA_RELEASE >= 1208
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
 #else
   asm volatile("fence.acq_rel.cluster;" ::: "memory");

@@ -34,7 +34,7 @@ struct Table {
   }
 };
 
-// A thread's two tables for a piece.
+// A thread's two tables for a piece. It is used as Groups is.
 struct Tables {
   static constexpr int SCALE_BYTES = INT4 ? 4 : 2;
   u32 scales;
