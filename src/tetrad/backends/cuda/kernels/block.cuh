@@ -23,42 +23,38 @@
 #include "epilogue.cuh"
 #include "load.cuh"
 
-constexpr int WARPS = GEMM_THREADS / 32;
+constexpr int GEMM_THREADS = CONSUMER_THREADS + 128, WARPS = GEMM_THREADS / 32;
 constexpr int CONSUMER_REGISTERS = MAX_WIDTH > ROOMY_WIDTH ? 232 : 224;
 constexpr int PRODUCER_REGISTERS = 3 * 168 - 2 * CONSUMER_REGISTERS;  // the block is launched with 168 a thread
 
-DEV void init_barriers(int warp) {
+template <class Schedule, class Consume>
+DEV void run_block(const GemmArgs& args, Schedule schedule, Consume consume) {
   Shared& shared = shared_memory();
+  const int warp = uniform(threadIdx.x / 32);
   if (lane_index() == 0) {  // one per warp, because the lanes of a warp would take turns
 #pragma unroll 1
-    for (int i = warp; i < STAGES; i += CONSUMER_THREADS / 32) {
+    for (int i = warp; i < STAGES; i += WARPS) {
       StageBarriers& stage = shared.stages[i];
       barrier_init(stage.granted, 1), barrier_init(stage.landed, GATHER_THREADS);
       barrier_init(stage.full, COPY_ARRIVALS + (WGMMA ? 1 : GATHER_THREADS));
       barrier_init(stage.empty, CONSUMER_THREADS / 32);
     }
-    if (warp < ITEM_SLOTS) {
-      barrier_init(shared.listed[warp], 1), barrier_init(shared.noted[warp], 1 + COPY_ARRIVALS + FP8 * 32);
-      barrier_init(shared.retired[warp], WARPS - (WGMMA ? 1 : 2));
+    if (const int i = WARPS - 1 - warp; i < ITEM_SLOTS) {
+      barrier_init(shared.listed[i], 1), barrier_init(shared.noted[i], 1 + COPY_ARRIVALS + FP8 * 32);
+      barrier_init(shared.retired[i], WARPS - (WGMMA ? 1 : 2));
     }
   }
   fence_async_proxy();
-}
+  __syncthreads();
 
-// `schedule` calls wait_for_barriers itself, so that it can get ready while the consumers make them.
-// It also waits for the previous kernel, and so does whoever could read global memory before it grants a stage.
-template <class Schedule, class Consume>
-DEV void run_block(const GemmArgs& args, Schedule schedule, Consume consume) {
-  const int warp = uniform(threadIdx.x / 32);
+  // The scheduler waits for the previous kernel, and so does whoever could read global memory before it grants a stage.
   if (warp >= CONSUMER_THREADS / 32) {
     if constexpr (WGMMA) shrink_registers<PRODUCER_REGISTERS>();
-    if (warp != 8) wait_for_barriers();
     if (warp == 8) schedule();
     else if (WGMMA && warp == 9) relay_tokens();
     else if (warp != 9) gather_tokens(args, warp == 10);
     if constexpr (!BULK) wait_for_copies();
   } else {
-    init_barriers(warp), wait_for_barriers();
     if (!FP8 && warp == 1) prefetch_small_x(args);
     if constexpr (WGMMA) grow_registers<CONSUMER_REGISTERS>();
     consume();

@@ -33,7 +33,6 @@ DEV void schedule_dense(const DenseArgs& args) {
     const int slab = (tile - chunk * args.chunk_tiles) * slabs, steps = min((int)args.steps - step, left);
     const Item item = {min(width, tokens - first), first, (int)tile, 0, 0, split, steps,
                        slab, min(slab + slabs, 2 * gemm.panels()), steps, step * split};
-    if (queue.index == 0) wait_for_barriers();
     queue.push(item);
     load_weights(ring, gemm, item, tokens > width);
     queue.wait_for_room();

@@ -54,7 +54,7 @@ constexpr int STAGE_WEIGHTS = 4 * PIECE_BYTES;
 constexpr int STAGE_TOKENS = (STAGE_WEIGHTS + 1023) / 1024 * 1024;  // where they start, aligned for the swizzle
 constexpr int STAGES = 16;     // sets of barriers, more than the ring ever holds stages
 constexpr int ITEM_SLOTS = 2;  // items a block may hold: more would prefetch further, and balance worse
-constexpr int GATHER_THREADS = 64, CONSUMER_THREADS = 256, GEMM_THREADS = CONSUMER_THREADS + 128;
+constexpr int GATHER_THREADS = 64, CONSUMER_THREADS = 256;
 
 struct StageBarriers { u64 granted, landed, full, empty; };
 
@@ -85,9 +85,6 @@ struct Shared {
 };
 
 DEV Shared& shared_memory() { return *(Shared*)dynamic_shared(); }
-
-// Each warp calls this once, before it uses any of them.
-DEV void wait_for_barriers() { sync_threads_named<GEMM_THREADS>(); }
 
 // Lane 0's value. The compiler then knows that all lanes agree, and can keep it in a uniform register.
 DEV int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }

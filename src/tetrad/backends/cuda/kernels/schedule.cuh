@@ -42,7 +42,7 @@ DEV void schedule(const GemmArgs& args) {
   u32 wanted = ceil_div(sms * (level == 1 ? HALVES_PERCENT : QUARTERS_PERCENT), 100 * whole_items);
   pin(wanted);  // chunks from this stretch to the end; the divisions happen while the routing kernel runs
 
-  wait_for_barriers(), wait_for_previous_kernel();
+  wait_for_previous_kernel();
   Plan* plan = args.plan;
   auto claim = [&] { return elect_lane() ? atomicAdd(&plan->ticket, 1) : 0; };
   int ticket = claim();
