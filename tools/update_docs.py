@@ -95,6 +95,11 @@ def backends(report: Report) -> str:
     return markdown(*lines)
 
 
+def emulated(report: Report) -> str:
+    rows = ([case.label.replace(" layer,", ","), times(row_of(report, case)["us"]["tetrad"])] for case in cases.W4A4)
+    return markdown(["Case", "µs"], *rows)
+
+
 def quantizing(report: Report) -> str:
     lines = [
         ["Format", "Once per token, µs", "Once per route, µs", "Speed-up", "GB/s", "Plain read of as many bytes, µs"]
@@ -110,6 +115,11 @@ def sections(report: Report) -> dict[str, str]:
     def against_int4(case: cases.Case, us: float) -> str:
         return f"{us / row_of(report, cases.Case(cases.EP8, 'layer', case.size))['us']['tetrad'][0] - 1:+.1%}"
 
+    def against_bf16(case: cases.Case, us: float) -> str:
+        saved = {row["case"]: row["us"]["tetrad"][0] for row in report["rows"]}
+        bf16 = saved.get(case.label.replace(" W4A8", ""))
+        return f"{bf16 / us:.2f}x" if bf16 else ""
+
     def published(case: cases.Case, _: float) -> str:
         return times(CHORD.get(case, ()))
 
@@ -120,18 +130,22 @@ def sections(report: Report) -> dict[str, str]:
     fp4_models = [case for case in cases.MODELS if "fp4" in case.shape.scheme]
     return {
         "setup": f"One {report['device']}, torch {versions['torch']}, humming-kernels {versions['humming']}. "
-        f"Dense BF16 cuBLAS sustained {report['dense_tflops']:.0f} TFLOP/s in the same run.",
+        f"In the same run, dense cuBLAS sustained {report['dense_tflops']:.0f} TFLOP/s in BF16 "
+        f"and {report['fp8_tflops']:.0f} in FP8.",
         "headline": f"- The INT4 layer, {len(cases.LAYER)} cases from 1 to 8192 tokens: {span(report, cases.LAYER)}.\n"
         f"- gpt-oss-120b in MXFP4 and Qwen3.6 in NVFP4, 1 to 8192 tokens: {span(report, fp4_models)}.\n"
+        f"- FP8 activations on both sides, INT4 and MXFP4, 1 to 2048 tokens: {span(report, cases.FP8)}.\n"
         f"- Single INT4 GEMMs, {len(cases.GEMM)} cases in three routing forms: {span(report, cases.GEMM)}.\n"
         f"- Dense NVFP4 layers, {len(cases.DENSE)} cases from 13 to 65 tokens: {span(report, cases.DENSE)}.",
         "layer": f"{table(report, cases.LAYER)}\n\nSpeed-up: {span(report, cases.LAYER)}.",
         "other": table(report, cases.OTHER),
         "formats": table(report, cases.KIMI_FORMATS, **{"Time against INT4 g32": against_int4}),
         "models": table(report, cases.MODELS),
+        "fp8": table(report, cases.FP8, **{"Speed-up over Tetrad with BF16": against_bf16}),
         "gemm": table(report, cases.GEMM, **{"Chord µs (published, not measured here)": published}),
         "dense": table(report, cases.DENSE, **{"Weight GB/s": weight_rate}),
         "backends": backends(others),
+        "emulated": emulated(others),
         "quantizing": quantizing(others),
         "costs": costs(report),
         "support": markdown(*dispatch.support_table(), align="---"),

@@ -9,7 +9,7 @@ class Design(NamedTuple):
     wgmma: bool  # also clusters, and registers that move between warps. Otherwise every tile uses mma.sync.
     bulk: bool  # bulk copies, and kernels that overlap their predecessors: sm_90 and later
     shared_kib: int
-    wide: bool = False  # tiles that fill the registers: 5% faster for weights packed for FP8, but not for 16-bit ones
+    wide: bool = False  # tiles that fill the registers: faster for weights packed for FP8, but not with 16-bit x
 
     @property
     def max_width(self) -> int:
