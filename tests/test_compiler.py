@@ -41,7 +41,7 @@ def assert_clean(program):
     assert binary.cubin.startswith(b"\x7fELF") and set(memory) == {"0"}, binary.log
     assert not re.search(r"C75\d\d|serialized|warning", binary.log), binary.log
     assert (
-        program.name in ("routing", "read", "quantize_w4a8") or "Used 168 registers" in binary.log
+        program.name in ("routing", "read", "quantize", "quantize_w4a8") or "Used 168 registers" in binary.log
     )  # what setmaxnreg shares out
     return binary
 
@@ -60,7 +60,7 @@ def test_the_other_decodes_compile_as_cleanly(thorough):
     fp8 = [programs.layer(WGMMA, ALL_SCHEMES[name], torch.bfloat16, "silu", True, True) for name in FP8_SCHEMES]
     chosen = layers + fp8 if thorough else [layers[-1], fp8[0]]
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(assert_clean, [*chosen, programs.quantize(WGMMA, True)]))
+        list(pool.map(assert_clean, [*chosen, programs.quantize(WGMMA, False), programs.quantize(WGMMA, True)]))
 
 
 @pytest.mark.gpu
@@ -71,9 +71,9 @@ def test_every_format_compiles_as_cleanly(scheme, dtype):
     for program in programs.gemm(*kind), programs.dense(*kind), programs.layer(*kind, "silu", True):
         assert_clean(program)
     if scheme != "nvfp4":
-        for kind in dict.fromkeys((WGMMA, SCHEMES[scheme].packed_for(order), dtype) for order in (None, "fp8")):
-            assert_clean(programs.gemm(*kind, True))
-        assert_clean(programs.layer(*kind, "silu", True, True))
+        for_fp8 = WGMMA, SCHEMES[scheme].packed_for("fp8"), dtype
+        assert_clean(programs.gemm(*kind, True)), assert_clean(programs.gemm(*for_fp8, True))
+        assert_clean(programs.layer(*for_fp8, "silu", True, True))
 
 
 def test_compile_takes_formats_a_dtype_and_an_activation(folder, monkeypatch, capsys):

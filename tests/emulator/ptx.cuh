@@ -4,7 +4,7 @@
 #include "cuda.h"
 
 #define DEV inline
-#define CUDA_RELEASE 1208
+#define CUDA_RELEASE 1300
 
 using u16 = unsigned short;
 using u32 = unsigned;

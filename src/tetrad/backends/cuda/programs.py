@@ -102,7 +102,9 @@ def everything(
     names = [only_activation] if only_activation else list(FORMULAS)
     layers = [(name, gated) for name in names for gated in (True, False) if gated or FORMULAS[name].up is None]
     found = [routing(design)]
-    for scheme in (order for each in schemes for order in (each, each.packed_for(FP8))[: 1 + fp8]):
+    if fp8:
+        schemes = [order for each in schemes for order in (each, each.packed_for(FP8))]
+    for scheme in schemes:
         kind, in_fp8 = (design, scheme, dtype), fp8 or scheme.tables
         found += [routing(design, scheme.tables), quantize(design, scheme.tables)] if in_fp8 else []
         found += [gemm(*kind, in_fp8), dense(*kind, in_fp8), *(layer(*kind, *each, in_fp8) for each in layers)]
