@@ -11,10 +11,9 @@ import torch
 import writers
 from in_vllm import Ranks
 
-needs_vllm = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
-
 FIVE = ["int4", "gpt_oss", "modelopt", "gptq", "awq"]
 OTHERS = ["int4_zeros", "int4_channel", "ct_mxfp4", "ct_nvfp4", "mxfp4", "modelopt_mixed", "gptq_v2_channel"]
+MODELS = ["qwen3", "gpt_oss"]
 
 
 def _ranks(size, folders, gpu=False):
@@ -188,17 +187,35 @@ def test_data_parallelism(two, split):
     two("layers.check", "int4", split)
 
 
-@needs_vllm
-def test_the_engine_generates(tmp_path):
+def _assert_generates(rank, folder, model, **options):
     import tiny_models
 
-    prompt = torch.randint(64, (12,), generator=torch.Generator().manual_seed(0)).tolist()
-    with Ranks(1, tmp_path) as rank:
-        for make in tiny_models.qwen3, tiny_models.gpt_oss:
-            reference, *checkpoint = make()
-            (folder := tmp_path / make.__name__).mkdir()
-            ((tokens, best, methods),) = rank("engine.generate", str(writers.save(folder, *checkpoint)), prompt, 4)
-            assert methods == {"TetradMethod"} and len(tokens) == 4
-            expected = reference(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :].log_softmax(-1)
-            errors = [abs(value - expected[i, token]) for i, step in enumerate(best) for token, value in step.items()]
-            assert len(errors) >= 80 and max(errors) < 0.06
+    source = torch.Generator().manual_seed(0)
+    prompts = [torch.randint(64, (length,), generator=source).tolist() for length in (12, 5, 9)]  # graphs pad them
+    reference, *checkpoint = getattr(tiny_models, model)()
+    ((methods, results),) = rank("engine.generate", str(writers.save(folder, *checkpoint)), prompts, 4, **options)
+    errors = []
+    for prompt, (tokens, best) in zip(prompts, results, strict=True):
+        expected = reference(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :].log_softmax(-1)
+        errors += [value - expected[i, token] for i, step in enumerate(best) for token, value in step.items()]
+    print(f"{model}: {(worst := torch.stack(errors).abs().max()):.3f}")
+    assert methods == {"TetradMethod"} and len(errors) >= 240 and worst < 0.06
+
+
+def test_the_engine_generates(tmp_path_factory):
+    options = {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
+    with _ranks(1, tmp_path_factory) as rank:
+        for model in MODELS:
+            _assert_generates(rank, tmp_path_factory.mktemp(model), model, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    "options",
+    [{"enforce_eager": True}, {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL"}}, {}],
+    ids=["eager", "graphs", "compiled"],
+)
+def test_the_engine_generates_on_a_gpu(tmp_path_factory, tmp_path, model, options):
+    with _ranks(1, tmp_path_factory, gpu=True) as rank:
+        _assert_generates(rank, tmp_path, model, attention_backend="TRITON_ATTN", **options)

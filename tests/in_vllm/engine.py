@@ -1,4 +1,4 @@
-"""The whole engine on a CPU. vLLM's CUDA wheel lacks its CPU attention, so plain PyTorch stands in for that."""
+"""The whole engine. vLLM's CUDA wheel lacks its CPU attention, so without a GPU plain PyTorch stands in for that."""
 
 import math
 
@@ -6,6 +6,7 @@ import torch
 from vllm import LLM, ModelRegistry, SamplingParams, _cpu_ops
 from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
+from vllm.platforms import current_platform
 
 for stock in GptOssForCausalLM, Qwen3MoeForCausalLM:  # else vLLM starts a process to inspect each
     ModelRegistry.register_model(stock.__name__, stock)
@@ -33,27 +34,23 @@ def _attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, sc
         output[start:stop] = ((scores - total).exp() @ values).transpose(0, 1)
 
 
-_cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: torch.empty(0)
-_cpu_ops.cpu_attn_reshape_and_cache, _cpu_ops.cpu_attention_with_kv_cache = _store, _attend
-torch.ops._C.init_cpu_memory_env = lambda *_: None
+if current_platform.is_cpu():
+    _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: torch.empty(0)
+    _cpu_ops.cpu_attn_reshape_and_cache, _cpu_ops.cpu_attention_with_kv_cache = _store, _attend
+    torch.ops._C.init_cpu_memory_env = lambda *_: None
 
 
 def _methods(model):
     return {type(each.quant_method).__name__ for each in model.modules() if hasattr(each, "w13_weight")}
 
 
-def generate(folder, prompt, steps):
-    """The tokens, the 20 best log-probabilities at each step, and the classes that ran the experts."""
-    llm = LLM(
-        folder,
-        skip_tokenizer_init=True,
-        enforce_eager=True,
-        max_model_len=64,
-        kv_cache_memory_bytes=1 << 24,
-        gpu_memory_utilization=0.1,
-        compilation_config={"custom_ops": ["none"]},
-    )
+def generate(folder, prompts, steps, **options):
+    """The classes that ran the experts; for each prompt, its new tokens and each step's 20 best log-probabilities."""
+    sizes = {"max_model_len": 64, "max_num_seqs": 8, "kv_cache_memory_bytes": 1 << 24, "gpu_memory_utilization": 0.1}
+    llm = LLM(folder, skip_tokenizer_init=True, **sizes, **options)
     sampling = SamplingParams(temperature=0, max_tokens=steps, logprobs=20, ignore_eos=True, detokenize=False)
-    (result,) = llm.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False)[0].outputs
-    best = [{token: each.logprob for token, each in step.items()} for step in result.logprobs]
-    return list(result.token_ids), best, llm.apply_model(_methods)[0]
+    requests = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
+    return llm.apply_model(_methods)[0], [
+        (list(result.token_ids), [{token: each.logprob for token, each in step.items()} for step in result.logprobs])
+        for (result,) in (request.outputs for request in requests)
+    ]
