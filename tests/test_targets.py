@@ -3,6 +3,7 @@
 By default each chip compiles the largest kernels, in one format; --thorough compiles all that `tetrad compile` would.
 """
 
+import itertools
 import re
 import subprocess
 
@@ -82,10 +83,14 @@ def test_fp4_uses_the_native_instruction(arch, format, thorough, tmp_path):
         assert not program.name.startswith("gemm") or re.search(INSTRUCTIONS[arch, format], assembly), program.name
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
-@pytest.mark.parametrize("scheme", [*FORMATS, "nvfp4_w4a4"])
+@pytest.mark.parametrize(
+    ("arch", "scheme"),
+    [*itertools.product(["gfx942", "gfx950"], [*FORMATS, "nvfp4_w4a4"]), ("gfx942", "mxfp4_w4a4")],
+)
 def test_the_decode_by_hand_on_amd(arch, scheme, thorough, tmp_path):
-    for program in programs_of(arch, scheme, thorough)[0 if thorough else -1 :]:
+    """With FP4 on both sides, the narrowest GEMM may be the first to spill."""
+    programs = programs_of(arch, scheme, thorough)
+    for program in programs if thorough or "w4a4" in scheme else programs[-1:]:
         assert "v_mfma" in clean_assembly(program, arch, tmp_path) or not program.name.startswith("gemm")
 
 

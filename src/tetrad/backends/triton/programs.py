@@ -86,7 +86,8 @@ def gemm(design: Design, scheme: Scheme, dtype: torch.dtype, fp4_inputs: bool, e
     constants |= {"NATIVE": native, "ENDING": ending, "WIDTH": width, "DIES": design.dies}
     # A stage is loads in flight. More hide more latency, but leave room for fewer programs on an SM.
     stage_kib = (2 * piece_bytes + width * (144 if fp4_inputs else 256)) / 1024
-    stages = 2 if design.amd else min(int(design.shared_kib * 0.9 // stage_kib), 3)
+    amd_stages = 1 if fp4_inputs and not native else 2  # decoding both sides leaves no registers for a second
+    stages = amd_stages if design.amd else min(int(design.shared_kib * 0.9 // stage_kib), 3)
     # Four warps are a sixth faster than eight, where the registers hold their larger share of a decoded panel.
     few = width < 128 and (native or not (fp4_inputs or design.amd))
     options = {"num_warps": 4 if few else 8, "num_stages": stages}
