@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import tetrad
-from tetrad import inputs
-from tetrad.target import default_device
+from tetrad.formats import catalog, inputs
+from tetrad.specs.chips import default_device
 
 
 @torch.no_grad()
@@ -25,12 +25,14 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--windows", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=2048, help="in each window")
-    parser.add_argument("--input-format", choices=inputs.FORMATS, help="quantize the experts' activations too")
+    parser.add_argument("--input-format", choices=inputs.NAMES, help="quantize the experts' activations too")
     args = parser.parse_args()
     text = " ".join(args.text.read_text(encoding="utf-8").split())
     tokens = transformers.AutoTokenizer.from_pretrained(args.model)(text, return_tensors="pt").input_ids[0]
     windows = tokens[: args.windows * args.tokens].view(args.windows, args.tokens)
-    for format in (None, "int4", "mxfp4", "nvfp4") if args.input_format is None else inputs.FORMATS[args.input_format]:
+    kind = inputs.kind_named(args.input_format)
+    formats = [name for name, format in catalog.FORMATS.items() if kind.meets(format)]
+    for format in formats if kind.quantizes else [None, *formats]:
         if format is None:
             model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
             model.to(default_device())

@@ -1,4 +1,4 @@
-"""Regenerates the docs' tables and the README's chart from docs/h200*.json: python tools/update_docs.py"""
+"""Regenerates the docs' tables and the README's chart from docs/*.json: python tools/update_docs.py"""
 
 import json
 import math
@@ -7,8 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tetrad import dispatch
 from tetrad.bench import cases
+from tetrad.runtime import choice
+from tetrad.specs.chips import CHIPS
 
 ROOT = Path(__file__).parents[1]
 Report = dict[str, Any]
@@ -111,6 +112,41 @@ def quantizing(report: Report) -> str:
     return markdown(*lines)
 
 
+def support(tests: Report, timings: Report) -> str:
+    """How far each chip's kernels are proven, by the recorded runs. Chips that stand alike share a row."""
+
+    def gpus_that_passed(backend: str, arch: str | None = None) -> list[str]:
+        return [
+            gpu
+            for gpu, run in tests.items()
+            if arch in (None, run["arch"])
+            and (counts := run["backends"].get(backend, {})).get("passed")
+            and not counts.get("failed")
+        ]
+
+    def listed(gpus: list[str]) -> str:
+        return " and ".join(f"an {gpu.removeprefix('NVIDIA ')}" for gpu in gpus)
+
+    def proof(backend: str, arch: str) -> str:
+        if own := gpus_that_passed(backend, arch):
+            return f"Tested{' and timed' if timings['device'] in own else ''} on {listed(own)}."
+        others = gpus_that_passed(backend)
+        elsewhere = f", and the same source passes the tests on {listed(others)}" if others else ""
+        return f"**Never run on these GPUs.** The kernels compile for them{elsewhere}."
+
+    rows: dict[tuple[str, str], list[str]] = {}
+    for arch, chip in CHIPS.items():
+        backend = choice.default_for(arch).name
+        rows.setdefault((backend, proof(backend, arch)), []).append(chip.products)
+    ordered = sorted(rows.items(), key=lambda row: not row[0][1].startswith("Tested"))
+    lines = [[", ".join(products), f"`{backend}`", text] for (backend, text), products in ordered]
+    ran = {run["arch"] for run in tests.values()}
+    if fp4 := [chip.products for arch, chip in CHIPS.items() if chip.fp4_formats and arch not in ran]:
+        untried = "**Never run.** The kernels compile to these GPUs' FP4 instruction. Other GPUs emulate it."
+        lines.append([f"FP4 activations on {', '.join(fp4)}", "`triton`", untried])
+    return markdown(["GPU", "Backend", "How far it is proven"], *lines, align="---")
+
+
 def sections(report: Report) -> dict[str, str]:
     def against_int4(case: cases.Case, us: float) -> str:
         return f"{us / row_of(report, cases.Case(cases.EP8, 'layer', case.size))['us']['tetrad'][0] - 1:+.1%}"
@@ -148,7 +184,7 @@ def sections(report: Report) -> dict[str, str]:
         "emulated": emulated(others),
         "quantizing": quantizing(others),
         "costs": costs(report),
-        "support": markdown(*dispatch.support_table(), align="---"),
+        "support": support(json.loads((ROOT / "docs/gpu-tests.json").read_text()), report),
     }
 
 

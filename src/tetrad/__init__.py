@@ -1,13 +1,14 @@
 """GPU kernels for the expert layers of 4-bit Mixture-of-Experts models."""
 
-from tetrad.checkpoints import load_experts
-from tetrad.experts import Experts
+from tetrad.api.experts import Experts
+from tetrad.api.gemms import align, grouped_contiguous, grouped_masked, indexed, linear
+from tetrad.checkpoints.layers import load_experts
+from tetrad.formats.weight import QuantizedWeight, quantize
 from tetrad.integrations.transformers import from_pretrained
-from tetrad.ops import align, grouped_contiguous, grouped_masked, indexed, linear
-from tetrad.packing import PackedWeight, pack
-from tetrad.weights import QuantizedWeight, quantize
+from tetrad.packing.weight import PackedWeight, pack
+from tetrad.specs.version import VERSION
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "Experts",

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from tetrad.formats import inputs
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -16,6 +18,10 @@ class Shape:
     scheme: str = "int4_g32"
     gpt_oss: bool = False  # its activation, and biases
     input_format: str | None = None
+
+    @property
+    def input_kind(self) -> inputs.InputKind:
+        return inputs.kind_named(self.input_format)
 
 
 EP8 = Shape("Kimi EP8", 48, 7168, 2048, 8)
@@ -64,7 +70,7 @@ class Case:
 
     @property
     def label(self) -> str:
-        size = f"{self.size} per expert" if self.grouped else f"{self.size} token{'s' * (self.size != 1)}"
+        size = f"{self.size} per expert" if self.grouped else f"{self.size} token{'' if self.size == 1 else 's'}"
         notes = [
             (self.form == "indexed", f"{self.expected_rows} rows"),
             (self.skewed, "skewed"),

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 import torch
 
+from tetrad.api.experts import Experts
 from tetrad.bench import cases, timing
 from tetrad.bench.workloads import Workload, random_model
-from tetrad.experts import Experts
 
 
 def measure(device: torch.device) -> dict[str, float]:

@@ -1,33 +1,43 @@
 """What the hardware allows, measured in the same run: a plain read of the weights, and dense matrix multiplication."""
 
 import functools
-import struct
 from collections.abc import Callable
+from ctypes import c_uint64, c_void_p
 from importlib import resources
 
 import torch
 from torch import Tensor
 
-from tetrad.backends.cuda import programs
+from tetrad.backends.cuda import arguments, programs
 from tetrad.backends.cuda.compiler import Program
-from tetrad.backends.cuda.designs import WGMMA
+from tetrad.backends.cuda.config import WGMMA_CONFIG
+from tetrad.backends.cuda.device import LaunchShape
 from tetrad.bench import timing
-from tetrad.target import Target
+from tetrad.specs.chips import Target
+
+_ReadArgs = arguments.struct("ReadArgs", data=c_void_p, bytes=c_uint64)
+_READ_SHARED_BYTES = 129 * 1024  # its copies, and their barriers
 
 
 def read_program() -> Program:
     source = resources.files(__package__).joinpath("read.cuh").read_text("utf-8")
-    return Program("read", WGMMA.prelude + source, programs.headers())
+    return Program("read", WGMMA_CONFIG.prelude + source + arguments.assertions(_ReadArgs), programs.headers())
 
 
 def _reader(device: torch.device) -> Callable[[Tensor], object]:
     target = Target.of(device)
     if target.arch != "sm_90":
         return lambda data: data.sum()
-    from tetrad.backends.cuda.driver import Device
+    from tetrad.backends.cuda.driver import DriverDevice
 
-    launch = Device(device.index, WGMMA.compiler_arch(target.arch), True).load(read_program(), "read_bytes", 129 * 1024)
-    return lambda data: launch(target.sms, 1, struct.pack("PQ", data.data_ptr(), data.nbytes))
+    gpu, args = DriverDevice(device.index, WGMMA_CONFIG.compiler_arch(target.arch), overlap=True), _ReadArgs()
+    launch = gpu.prepare(read_program(), "read_bytes", LaunchShape(target.sms, 1, _READ_SHARED_BYTES), args)
+
+    def read(data: Tensor) -> None:
+        args.data, args.bytes = data.data_ptr(), data.nbytes
+        gpu.launch([launch])
+
+    return read
 
 
 class Floors:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from tetrad import ops
+from tetrad.api import gemms
 from tetrad.bench.workloads import Model, Workload
-from tetrad.packing import pack
+from tetrad.packing.weight import pack
 
 
 class Tetrad:
@@ -26,13 +26,13 @@ class Tetrad:
         p, options = self._packed(work.stage), self._options
         if case.form == "dense":
             copies = [replace(p, data=p.data.clone()) for _ in range(work.copies)]
-            return lambda: [ops.linear(x, each, out=out, **options) for each in copies]
+            return lambda: [gemms.linear(x, each, out=out, **options) for each in copies]
         if case.form == "contiguous":
-            return functools.partial(ops.grouped_contiguous, x, p, work.route_experts, out=out, **options)
+            return functools.partial(gemms.grouped_contiguous, x, p, work.route_experts, out=out, **options)
         if case.form == "masked":
             x, out = (rows.unflatten(0, (p.num_experts, -1)) for rows in (x, out))
-            return functools.partial(ops.grouped_masked, x, p, work.counts, out=out, **options)
-        routing = ops.align(work.ids, p.num_experts, case.block_m)
+            return functools.partial(gemms.grouped_masked, x, p, work.counts, out=out, **options)
+        routing = gemms.align(work.ids, p.num_experts, case.block_m)
         return functools.partial(
-            ops.indexed, x, p, *routing, top_k=work.top_k, block_m=case.block_m, out=out, **options
+            gemms.indexed, x, p, *routing, top_k=work.top_k, block_m=case.block_m, out=out, **options
         )

@@ -1,10 +1,12 @@
 // The read floor: stream bytes from memory and do nothing with them. One thread per SM keeps 128 KiB in flight.
-#include "ptx.cuh"
+#include "ptx/barriers.cuh"
+#include "ptx/copies.cuh"
+#include "ptx/threads.cuh"
 
 constexpr int DEPTH = 8, BYTES = 16384;
 
 struct ReadArgs {
-  const char* from;
+  const char* data;
   u64 bytes;
 };
 
@@ -19,7 +21,7 @@ extern "C" __global__ void __launch_bounds__(1) read_bytes(const ReadArgs args) 
     if (i >= DEPTH && i - DEPTH < mine) barrier_wait(barrier, (i / DEPTH - 1) % 2);
     if (i >= mine) continue;
     barrier_arrive_expecting(barrier, BYTES);
-    const char* from = args.from + ((u64)i * gridDim.x + blockIdx.x) * BYTES;
+    const char* from = args.data + ((u64)i * gridDim.x + blockIdx.x) * BYTES;
     copy_bulk(shared_address(dynamic_shared()) + i % DEPTH * BYTES, from, BYTES, barrier, policy_evict_first());
   }
 }

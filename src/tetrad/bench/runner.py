@@ -7,14 +7,15 @@ from typing import Protocol
 
 import torch
 
-from tetrad import dispatch
 from tetrad.bench import timing
 from tetrad.bench.cases import Case
 from tetrad.bench.floors import Floors
 from tetrad.bench.ours import Tetrad
 from tetrad.bench.workloads import STAGES, Model, Workload, row_errors
-from tetrad.formats import FP8
-from tetrad.target import Target
+from tetrad.formats.inputs import FP4, FP8_INPUT
+from tetrad.runtime import choice
+from tetrad.runtime.options import PYTORCH
+from tetrad.specs.chips import Target
 
 GEMM_TOLERANCE = 6e-3
 LAYER_TOLERANCE = 1.2e-2
@@ -50,13 +51,13 @@ class Row:
 class Runner:
     def __init__(self, device: torch.device, method: timing.Method, against: str | None) -> None:
         self._device, self._method, self._against = device, method, against
-        self._graphs = dispatch.choose(Target.of(device)).name != "pytorch"
+        self._graphs = choice.choose(Target.of(device)) is not PYTORCH
         self.floors = Floors(device, method)
 
     def run(self, model: Model, cases: list[Case]) -> Iterator[Row]:
         contenders: list[Contender] = [Tetrad(model)]
-        if self._against and model.shape.input_format in (None, FP8):
-            from tetrad.bench.humming import Humming
+        if self._against and model.shape.input_kind not in FP4:
+            from tetrad.bench.rivals.humming import Humming
 
             contenders.append(Humming(model, cases))
         for case in cases:
@@ -69,14 +70,14 @@ class Runner:
             yield row
 
     def _runs(self, backend: str) -> bool:
-        with dispatch.forcing(backend), contextlib.suppress(ValueError):
-            return dispatch.choose(Target.of(self._device)).name != "pytorch"
+        with choice.forcing(backend), contextlib.suppress(ValueError):
+            return choice.choose(Target.of(self._device)) is not PYTORCH
         return False
 
     def _measure(self, work: Workload, entries: dict[str, tuple[Contender, str | None]], row: Row) -> None:
-        expected, whole, fp8 = work.expected(), work.stage == "layer", work.case.shape.input_format == FP8
+        expected, whole, fp8 = work.expected(), work.stage == "layer", work.case.shape.input_kind is FP8_INPUT
         for name, (contender, backend) in entries.items():
-            with dispatch.forcing(backend):
+            with choice.forcing(backend):
                 call = prepared = contender.prepare(work)  # `prepared` owns the buffers that a graph only points to
                 if work.stage not in STAGES and self._graphs:
                     prepared()

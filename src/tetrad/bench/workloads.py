@@ -1,19 +1,34 @@
 """Seeded weights and inputs for a case, and the float64 results that they should give."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tetrad import activations, formats, inputs, packing, scaling, weights
+from tetrad.api.experts import Experts
 from tetrad.bench.cases import MASKED_CAPACITY, Case, Shape
-from tetrad.experts import Experts
-from tetrad.weights import QuantizedWeight
+from tetrad.formats.base import Format
+from tetrad.formats.catalog import SCHEMES
+from tetrad.formats.inputs import UNQUANTIZED
+from tetrad.formats.mxfp4 import MXFP4
+from tetrad.formats.nvfp4 import NVFP4
+from tetrad.formats.slices import Part
+from tetrad.formats.weight import QuantizedWeight, format_of, rows_of, shared_input_scale
+from tetrad.packing import packer
+from tetrad.specs import activations
+from tetrad.specs.sizes import ceil_div
 
 STAGES = ("gate_up", "down")
 _COLD_BYTES = 256 << 20  # of a dense weight's copies: five times Hopper's L2
+_GLOBAL_SCALE = 4e-5
+# From seeded BF16 scales to a format's own, of about the same size.
+_OWN_SCALES: dict[Format, Callable[[Tensor], Tensor]] = {
+    MXFP4: lambda scales: (scales.float().log2() + 128).byte(),
+    NVFP4: lambda scales: (scales * 4e4).to(torch.float8_e4m3fn),
+}
 
 
 @dataclass(frozen=True)
@@ -40,27 +55,26 @@ class Model:
         gate, both = self.gate, self.up
         if gate is not None:
             alike = gate.group_size == both.group_size and (gate.zeros is None) == (both.zeros is None)
-            pairs = zip(*(weights.tensors(w, (slice(None),) * 2) for w in (gate if alike else both, both)), strict=True)
-            codes, scales, zeros = (None if a is None or b is None else torch.cat([a, b], 1) for a, b in pairs)
-            both = replace(both, codes=codes, scales=scales, zeros=zeros)  # type: ignore[arg-type]
+            first = gate if alike else both
+            zeros = None if first.zeros is None or both.zeros is None else torch.cat([first.zeros, both.zeros], 1)
+            codes, scales = torch.cat([first.codes, both.codes], 1), torch.cat([first.scales, both.scales], 1)
+            both = replace(both, codes=codes, scales=scales, zeros=zeros)
         return {"gate_up": both, "down": self.down, "dense": self.up}
 
 
 def random_model(shape: Shape, device: torch.device) -> Model:
     """Codes and zero points are uniform, and the scales of every format make values of about 0.03."""
     source: dict[str, Any] = {"device": device, "generator": torch.Generator(device).manual_seed(0)}
-    scheme = formats.SCHEMES[shape.scheme]
+    scheme = SCHEMES[shape.scheme]
+    format = scheme.format
 
     def weight(n: int, k: int) -> QuantizedWeight:
         codes = torch.randint(256, (shape.experts, n, k // 2), dtype=torch.uint8, **source)
         scales = torch.rand(shape.experts, n, k // scheme.group, dtype=torch.bfloat16, **source) * 0.008 + 0.002
-        if scheme.format == formats.MXFP4:
-            return QuantizedWeight(codes, (scales.float().log2() + 128).byte(), scheme.format)
-        if scheme.format == formats.NVFP4:
-            global_scale = torch.full((shape.experts,), 4e-5, device=device)
-            return QuantizedWeight(codes, (scales * 4e4).to(scheme.scale_dtype), scheme.format, None, global_scale)
         zeros = torch.randint(16, scales.shape, dtype=torch.uint8, **source) if scheme.zeros else None
-        return QuantizedWeight(codes, scales, scheme.format, zeros)
+        global_scale = torch.full((shape.experts,), _GLOBAL_SCALE, device=device) if format.has_global_scale else None
+        own_scales = _OWN_SCALES[format](scales) if format in _OWN_SCALES else scales
+        return QuantizedWeight(codes, own_scales, format.name, zeros, global_scale)
 
     sizes = {"gate": shape.intermediate, "up": shape.intermediate, "down": shape.hidden}
     gate, up, down = (weight(n, shape.hidden + shape.intermediate - n) for n in sizes.values())
@@ -103,7 +117,7 @@ class Workload:
         self.x = torch.randn(routes // self.top_k, columns, device=device, generator=generator).bfloat16()
         self.out = self.x.new_empty(len(self.x) if stage == "layer" else routes, self.weights[-1].shape[1])
         # A dense call is too short to time alone, so the timed call goes through this many copies of the weight.
-        self.copies = max(-(-_COLD_BYTES // self.weight_bytes()), 8) if stage == "dense" else 1
+        self.copies = max(ceil_div(_COLD_BYTES, self.weight_bytes()), 8) if stage == "dense" else 1
 
     def weight_bytes(self) -> int:
         active = self.route_experts[self.route_experts >= 0].unique().numel()
@@ -133,11 +147,10 @@ class Workload:
 
     def _as_input(self, rows: Tensor, meets: list[QuantizedWeight]) -> Tensor:
         """In float64, after any quantization."""
-        if (format := self.case.shape.input_format) is None:
+        if not (kind := self.case.shape.input_kind).quantizes:
             return rows.double()
-        return inputs.rounded(
-            rows.bfloat16(), format, rows.new_tensor(weights.input_scale(meets), dtype=torch.float32), torch.float64
-        )
+        fixed_scale = rows.new_tensor(shared_input_scale(meets), dtype=torch.float32)
+        return kind.row_values(rows.bfloat16(), fixed_scale, torch.float64)
 
     def _layer(self, x: Tensor, expert: int) -> Tensor:
         options = self.model.options
@@ -153,11 +166,10 @@ class Workload:
         return project(self._as_input(self.model.activation.apply(values), self.weights[-1:]), "down")
 
     def _values(self, w: QuantizedWeight, expert: int) -> Tensor:
-        codes, scales, zeros = weights.tensors(w, (slice(expert, expert + 1), slice(None)))
-        values = formats.dequantize(w.format, codes, scales, zeros, torch.float64)
-        if self.case.shape.input_format == formats.FP8:
-            matrices = [packing.Matrix("w", each) for each in self.weights]
-            values = scaling.in_fp8(packing.choose_scheme(matrices, None), values, scales)
+        rows = rows_of(w, Part(slice(expert, expert + 1)))
+        scheme = packer.choose_scheme([packer.Projection("w", each) for each in self.weights], UNQUANTIZED)
+        values = format_of(w).dequantize(rows, torch.float64)
+        values = self.case.shape.input_kind.weight_values(scheme, values, rows.scales)
         return values[0] if w.global_scale is None else values[0] * w.global_scale[expert]
 
 

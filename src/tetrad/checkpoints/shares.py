@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tetrad import checks, formats
-from tetrad.checkpoints.modules import DAMAGED, RUNS, regrouped
-from tetrad.checkpoints.projections import Projection
-from tetrad.weights import QuantizedWeight
+from tetrad.checkpoints.readers.matrices import regrouped
+from tetrad.checkpoints.readers.module import DAMAGED, RUNS
+from tetrad.checkpoints.readers.projections import Projection
+from tetrad.formats.weight import QuantizedWeight, format_of
+from tetrad.specs import checks
 
 
 def check_split(name: str, split: tuple[int, int]) -> None:
@@ -92,7 +93,7 @@ def _features(downs: list[Projection], tp: tuple[int, int]) -> tuple[slice, int]
 
 def _columns(w: QuantizedWeight, features: slice, unit: int) -> QuantizedWeight:
     codes = w.codes[:, features.start // 2 : features.stop // 2]
-    if w.format == formats.INT4 and w.scales.shape[1] == 1:
+    if format_of(w).allows_whole_rows and w.scales.shape[1] == 1:
         return replace(w, codes=codes)
     w, groups = regrouped(w, unit), slice(features.start // unit, features.stop // unit)
     return replace(w, codes=codes, scales=w.scales[:, groups], zeros=None if w.zeros is None else w.zeros[:, groups])
@@ -100,21 +101,21 @@ def _columns(w: QuantizedWeight, features: slice, unit: int) -> QuantizedWeight:
 
 def joined(matrices: list[QuantizedWeight], join: Callable[[list[Tensor]], Tensor] = torch.stack) -> QuantizedWeight:
     """Matrices as one stack; or with torch.cat, stacks as one."""
-    group = math.gcd(*(w.group_size for w in matrices))
+    format, group = matrices[0].format, math.gcd(*(w.group_size for w in matrices))
     matrices, zeros = [regrouped(w, group) for w in matrices], None
     if any(w.zeros is not None for w in matrices):
         zeros = join([_zeros(w) for w in matrices])
     codes, scales = join([w.codes for w in matrices]), join([w.scales for w in matrices])
     global_scales = [w.global_scale for w in matrices if w.global_scale is not None]
     if not global_scales:
-        return QuantizedWeight(codes, scales, matrices[0].format, zeros)
+        return QuantizedWeight(codes, scales, format, zeros)
     pairs = zip(matrices, global_scales, strict=True)
     given = torch.cat([torch.zeros_like(own) if w.input_scale is None else w.input_scale for w, own in pairs])
-    return QuantizedWeight(codes, scales, formats.NVFP4, None, torch.cat(global_scales), given if given.any() else None)
+    return QuantizedWeight(codes, scales, format, zeros, torch.cat(global_scales), given if given.any() else None)
 
 
 def _zeros(w: QuantizedWeight) -> Tensor:
-    return w.codes.new_full(w.scales.shape, formats.ZERO_CODE) if w.zeros is None else w.zeros
+    return w.codes.new_full(w.scales.shape, format_of(w).default_zero or 0) if w.zeros is None else w.zeros
 
 
 def _biases(projections: list[Projection]) -> Tensor | None:

@@ -1,1 +1,1 @@
-"""The Hopper backend: CUDA C++ kernels, compiled by NVRTC and launched through the driver."""
+"""The CUDA backends: C++ kernels, compiled by NVRTC and launched through the driver. Start at launchers/layer.py."""

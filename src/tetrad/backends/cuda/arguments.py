@@ -1,25 +1,124 @@
-"""The C structs that the host fills in. Each program asserts their sizes when it is compiled."""
+"""The kernels' C structs, whose headers explain the fields. Each program asserts that it has the same offsets."""
 
-import struct
+import ctypes
+from ctypes import c_float, c_int32, c_uint16, c_uint32, c_uint64, c_void_p
 
-
-class Arguments(struct.Struct):
-    """A struct's fields in `struct` module notation, with the C compiler's alignment."""
-
-    def __init__(self, name: str, fields: str) -> None:
-        super().__init__(f"@{fields} 0P")
-        self.name = name
+Struct = type[ctypes.Structure]
 
 
-_TOP_K = "2P 4i"  # ids, expert_map; wide, known, experts, top_k
-_GEMM = "3P Q 2I 4i"  # x, weights, out; expert_bytes; x_stride, out_stride; n, k, top_k, bias_offset
+def struct(name: str, **fields: type) -> Struct:
+    """Its instances start as zeros, and take no attribute that is not a field."""
+    return type(name, (ctypes.Structure,), {"_fields_": list(fields.items()), "__slots__": ()})
 
-PLAN = Arguments("Plan", "40i")
-CHUNK = Arguments("Chunk", "4i")
-COUNTS = Arguments("CountsArgs", "2P 2i")
-BLOCKS = Arguments("BlocksArgs", "4P 5i")
-SORT = Arguments("SortArgs", f"{_TOP_K} 4P 3i")
-COMBINE = Arguments("CombineArgs", f"{_TOP_K} 3P 2i")
-QUANTIZE = Arguments("QuantizeArgs", "4P 3Q 2I 4i")
-GEMM = Arguments("GemmArgs", f"{_GEMM} {_GEMM} 2P 2i 3f")
-DENSE = Arguments("DenseArgs", f"{_GEMM} {_GEMM} 2P 2i 3f 2P 9i")
+
+def assertions(*structs: Struct) -> str:
+    """C++ that compiles only if each struct there has this size, and each field this offset and size."""
+    lines = []
+    for each in structs:
+        name = each.__name__
+        lines.append(f"static_assert(sizeof({name}) == {ctypes.sizeof(each)});")
+        for field, *_ in each._fields_:
+            here = getattr(each, field)
+            same = f"OFFSET_OF({name}, {field}) == {here.offset} && sizeof({name}::{field}) == {here.size}"
+            lines.append(f"static_assert({same});")
+    return "\n".join(lines) + "\n"
+
+
+Chunk = struct("Chunk", expert=c_uint16, shares_weights=c_uint16, first_slot=c_int32, tokens=c_int32, progress=c_int32)
+Plan = struct("Plan", next_item=c_int32, unused=c_int32 * 7, tail=c_int32 * 32)
+
+TopKIds = struct(
+    "TopKIds",
+    ids=c_void_p,
+    expert_map=c_void_p,
+    ids_are_int64=c_int32,
+    global_experts=c_int32,
+    experts=c_int32,
+    top_k=c_int32,
+)
+SortArgs = struct(
+    "SortArgs",
+    routing=TopKIds,
+    sorted_ids=c_void_p,
+    plan=c_void_p,
+    expert_ids=c_void_p,
+    live_slots=c_void_p,
+    routes=c_int32,
+    block_m=c_int32,
+    slots=c_int32,
+)
+PlanMaskedArgs = struct("PlanMaskedArgs", plan=c_void_p, counts=c_void_p, experts=c_int32, capacity=c_int32)
+PlanIndexedArgs = struct(
+    "PlanIndexedArgs",
+    plan=c_void_p,
+    expert_ids=c_void_p,
+    sorted_ids=c_void_p,
+    live_slots=c_void_p,
+    blocks=c_int32,
+    block_m=c_int32,
+    slots=c_int32,
+    routes=c_int32,
+    experts=c_int32,
+)
+CombineArgs = struct(
+    "CombineArgs",
+    routing=TopKIds,
+    weights=c_void_p,
+    results=c_void_p,
+    out=c_void_p,
+    vectors=c_int32,
+    out_stride=c_int32,
+)
+QuantizeArgs = struct(
+    "QuantizeArgs",
+    x=c_void_p,
+    out=c_void_p,
+    counts=c_void_p,
+    x_scales=c_void_p,
+    x_scale_strides=c_uint64 * 3,
+    x_stride=c_uint32,
+    out_stride=c_uint32,
+    k=c_int32,
+    runs=c_int32,
+    capacity=c_int32,
+    after_plan=c_int32,
+)
+
+Gemm = struct(
+    "Gemm",
+    x=c_void_p,
+    weights=c_void_p,
+    out=c_void_p,
+    expert_bytes=c_uint64,
+    x_stride=c_uint32,
+    out_stride=c_uint32,
+    n=c_int32,
+    k=c_int32,
+    top_k=c_uint32,
+    bias_offset=c_uint32,
+)
+ActivationConstants = struct("ActivationConstants", limit=c_float, alpha=c_float, beta=c_float)
+GemmArgs = struct(
+    "GemmArgs",
+    gemms=Gemm * 2,
+    plan=c_void_p,
+    sorted_ids=c_void_p,
+    routes=c_int32,
+    may_split=c_int32,
+    constants=ActivationConstants,
+)
+DenseArgs = struct(
+    "DenseArgs",
+    common=GemmArgs,
+    bias=c_void_p,
+    partials=c_void_p,
+    bias_is_fp32=c_int32,
+    width=c_uint32,
+    split_k=c_uint32,
+    tile_stages=c_uint32,
+    chunk_tiles=c_uint32,
+    tiles=c_uint32,
+    share=c_uint32,
+    period=c_uint32,
+    cluster=c_uint32,
+)

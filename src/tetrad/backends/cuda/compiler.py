@@ -6,7 +6,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from tetrad import cache
+from tetrad.backends import kernel_cache
 
 
 class CompileError(RuntimeError):
@@ -52,12 +52,12 @@ def build(program: Program, arch: str) -> Binary:
         options.append("--no-cache")  # NVRTC's own cache starts the driver, and a hit in it has no log
     key = hashlib.sha256(json.dumps([version, options, program.source, program.headers]).encode()).hexdigest()
     entry = f"{program.name}-{arch}-{key[:32]}.bin"
-    if (stored := cache.read(entry)) is not None:
+    if (stored := kernel_cache.read(entry)) is not None:
         log, cubin = stored.split(b"\0", 1)
         binary = Binary(cubin, log.decode(), cached=True)
     else:
         binary = _compile(program, options)
-        cache.write(entry, binary.log.encode() + b"\0" + binary.cubin)
+        kernel_cache.write(entry, binary.log.encode() + b"\0" + binary.cubin)
     if "instructions are serialized" in binary.log:
         problem = f"NVRTC {version[0]}.{version[1]} serialises the wgmma instructions of {program.name}"
         warnings.warn(f"{problem}, which is slow. Tetrad's speed is measured with 13.0.", RuntimeWarning, stacklevel=1)

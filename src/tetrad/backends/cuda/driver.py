@@ -1,95 +1,112 @@
 """Loading and launching cubins through the CUDA driver, in PyTorch's context and on its current stream."""
 
+import contextlib
 import ctypes
 import threading
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
-from typing import Any
+from typing import Any, cast
 
 import torch
 from cuda.bindings import driver
 
 from tetrad.backends.cuda import compiler
-
-# (blocks, threads per block, the kernel's one argument)
-Launch = Callable[[int, int, bytes], None]
+from tetrad.backends.cuda.device import Launch, LaunchShape
 
 
-def _checked(call: Any, *arguments: Any) -> Any:
+def _checked(call: Any, *arguments: object) -> Any:
     status, *results = call(*arguments)
     if status:
         raise RuntimeError(f"{call.__name__} failed: {status.name}")
     return results[0] if results else None
 
 
-class Device:
+class _Launch:
+    """All that cuLaunchKernelEx takes, made once: host time counts here."""
+
+    def __init__(
+        self, name: str, function: Any, shape: LaunchShape, overlap: bool, arguments: ctypes.Structure
+    ) -> None:
+        self.name, self.function, self.arguments = name, function, arguments
+        self._pointer = ctypes.c_void_p(ctypes.addressof(arguments))
+        self.pointer_list = ctypes.addressof(self._pointer)  # one for each of the kernel's parameters
+        attributes = []
+        if overlap:
+            attributes.append(early := driver.CUlaunchAttribute())
+            early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+        if shape.cluster > 1:
+            attributes.append(cluster := driver.CUlaunchAttribute())
+            cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = shape.cluster, 1, 1
+        self.config = config = driver.CUlaunchConfig()
+        config.gridDimX, config.blockDimX, config.sharedMemBytes = shape.blocks, shape.threads, shape.shared_bytes
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.attrs, config.numAttrs = attributes, len(attributes)
+        self.stream = 0  # the one that config has
+
+
+class DriverDevice:
     """`arch` is NVRTC's name for it. With `overlap`, a kernel may start before its predecessor ends."""
 
     def __init__(self, index: int, arch: str, overlap: bool) -> None:
         self.index, self._arch, self._overlap = index, arch, overlap
         _checked(driver.cuInit, 0)
         self._context = _checked(driver.cuDevicePrimaryCtxRetain, _checked(driver.cuDeviceGet, index))
+        self._context_address = int(self._context)
         self._modules: dict[str, Any] = {}
-        self._lock = threading.Lock()
+        self._functions: dict[tuple[str, str], Any] = {}
+        self._loading = threading.Lock()
 
-    def _in_context(self, call: Any, *arguments: Any) -> Any:
+    @contextlib.contextmanager
+    def _own_context(self) -> Iterator[None]:
         """The calling thread may be new, or have another device current."""
         _checked(driver.cuCtxPushCurrent, self._context)
         try:
-            return _checked(call, *arguments)
+            yield
         finally:
             driver.cuCtxPopCurrent()
 
     def allocate(self, size: int) -> int:
-        """Scratch for the current stream from PyTorch's allocator, without the microseconds that a tensor costs."""
+        """From PyTorch's allocator, without the microseconds that a tensor costs."""
         if torch._C._cuda_getDevice() != self.index:
             address: int = torch.cuda.caching_allocator_alloc(size, self.index)
             return address
         return torch._C._cuda_cudaCachingAllocator_raw_alloc(size, torch._C._cuda_getCurrentRawStream(self.index))
 
     def free(self, address: int) -> None:
-        """Work that is already on the stream may still use it."""
         torch._C._cuda_cudaCachingAllocator_raw_delete(address)
 
-    def prepare(self, *programs: compiler.Program) -> None:
-        """Compile side by side, and load, those that are not loaded yet."""
-        with self._lock, ThreadPoolExecutor() as pool:
+    def load(self, *programs: compiler.Program) -> None:
+        with self._loading:
             missing = [program for program in programs if program.name not in self._modules]
-            for program, binary in zip(missing, pool.map(compiler.build, missing, repeat(self._arch)), strict=True):
-                self._modules[program.name] = self._in_context(driver.cuModuleLoadData, binary.cubin)
+            if not missing:
+                return
+            with ThreadPoolExecutor() as pool, self._own_context():
+                for program, binary in zip(missing, pool.map(compiler.build, missing, repeat(self._arch)), strict=True):
+                    self._modules[program.name] = _checked(driver.cuModuleLoadData, binary.cubin)
 
-    def load(self, program: compiler.Program, name: str, shared_bytes: int = 0, cluster: int = 1) -> Launch:
-        """The kernel must call wait_for_previous_kernel itself."""
-        self.prepare(program)
-        function = self._in_context(driver.cuModuleGetFunction, self._modules[program.name], name.encode())
-        if shared_bytes:
-            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            self._in_context(driver.cuFuncSetAttribute, function, limit, shared_bytes)
+    def prepare(
+        self, program: compiler.Program, kernel: str, shape: LaunchShape, arguments: ctypes.Structure
+    ) -> Launch:
+        if (program.name, kernel) not in self._functions:
+            self.load(program)
+            with self._own_context():
+                function = _checked(driver.cuModuleGetFunction, self._modules[program.name], kernel.encode())
+                if shape.shared_bytes:  # which is the same in all of a kernel's launches
+                    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                    _checked(driver.cuFuncSetAttribute, function, limit, shape.shared_bytes)
+            self._functions[program.name, kernel] = function
+        return _Launch(kernel, self._functions[program.name, kernel], shape, self._overlap, arguments)
 
-        overlap = driver.CUlaunchAttribute()
-        overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        overlap.value.programmaticStreamSerializationAllowed = 1
-        config = driver.CUlaunchConfig()
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        together = driver.CUlaunchAttribute()
-        together.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        together.value.clusterDim.x, together.value.clusterDim.y, together.value.clusterDim.z = cluster, 1, 1
-        config.sharedMemBytes, config.attrs = shared_bytes, [overlap, together]
-        config.numAttrs = self._overlap + (cluster > 1)
-        # Host time counts here: the config is built once, and changed only when it has to be.
-        lock, configured = threading.Lock(), (0, 0, 0)
-        index, context, current_stream = self.index, int(self._context), torch._C._cuda_getCurrentRawStream
-
-        def launch(blocks: int, threads: int, argument: bytes) -> None:
-            nonlocal configured
-            pointers, wanted = ctypes.c_char_p(argument), (blocks, threads, current_stream(index))
-            with lock:
-                if wanted != configured:
-                    config.gridDimX, config.blockDimX, config.hStream = configured = wanted
-                if int(driver.cuCtxGetCurrent()[1]) != context:
-                    self._in_context(driver.cuLaunchKernelEx, config, function, ctypes.addressof(pointers), 0)
-                elif status := driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0)[0]:
-                    raise RuntimeError(f"launching {name} failed: {status.name}")
-
-        return launch
+    def launch(self, launches: Sequence[Launch]) -> None:
+        if int(driver.cuCtxGetCurrent()[1]) != self._context_address:
+            with self._own_context():
+                return self.launch(launches)
+        stream = torch._C._cuda_getCurrentRawStream(self.index)
+        for each in cast("Sequence[_Launch]", launches):
+            if each.stream != stream:
+                each.config.hStream = each.stream = stream
+            if status := driver.cuLaunchKernelEx(each.config, each.function, each.pointer_list, 0)[0]:
+                raise RuntimeError(f"launching {each.name} failed: {status.name}")

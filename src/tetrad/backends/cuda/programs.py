@@ -2,110 +2,139 @@
 
 import functools
 from collections.abc import Iterable
-from importlib import resources
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from tetrad import layouts
-from tetrad.activations import FORMULAS
-from tetrad.backends.cuda import arguments
+from tetrad.backends.cuda import arguments, wgmma_source
 from tetrad.backends.cuda.compiler import Program
-from tetrad.backends.cuda.designs import WGMMA, Design
-from tetrad.formats import FP8, GROUP_SIZES, INT4, Scheme
+from tetrad.backends.cuda.config import Config
+from tetrad.formats import inputs
+from tetrad.formats.base import Order, Scheme
+from tetrad.formats.inputs import InputKind
+from tetrad.packing.orders import fragments
+from tetrad.specs.activations import FORMULAS
 
 ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}  # PTX's names
+_KERNELS = Path(__file__).with_name("kernels")
+_DECODERS = {Order.FRAGMENTS: "FragmentDecoder", Order.TABLES: "TableDecoder"}
 
 
-def _wgmma(width: int) -> str:
-    count = width // 2
-    accumulators = ",".join(f"%{i}" for i in range(count))
-    outputs = ",".join(f'"+f"(d[{i}])' for i in range(count))
-    a = ",".join(f"%{count + i}" for i in range(4))
-    return (
-        f"template <> DEV void wgmma<{width}>(float* d, const u32 (&a)[4], u64 b, bool add) {{ asm volatile("
-        f'"{{.reg .pred p; setp.ne.u32 p, %{count + 5}, 0; wgmma.mma_async.sync.aligned.m64n{width}" '
-        f'WGMMA_TYPES " {{{accumulators}}}, {{{a}}}, %{count + 4}, p, 1, 1" WGMMA_END ";}}" : {outputs} : '
-        '"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((u32)add)); }\n'
-    )
+class Operands(NamedTuple):
+    """What a GEMM kernel multiplies."""
+
+    schemes: tuple[Scheme, ...]  # of each GEMM
+    input_kind: InputKind
+    dtype: torch.dtype  # of x and out
+
+    @property
+    def name(self) -> str:
+        weights = "_then_".join(scheme.name for scheme in dict.fromkeys(self.schemes))
+        return "_".join(filter(None, (weights, ELEMENTS[self.dtype], self.input_kind.name)))
 
 
 @functools.cache
 def headers() -> tuple[tuple[str, str], ...]:
-    files = resources.files(__package__).joinpath("kernels").iterdir()
-    written = sorted((file.name, file.read_text(encoding="utf-8")) for file in files if file.name.endswith(".cuh"))
-    declaration = "template <int WIDTH> DEV void wgmma(float* d, const u32 (&a)[4], u64 b, bool add);\n"
-    widths = range(8, WGMMA._replace(wide=True).max_width + 1, 8)
-    return (*written, ("wgmma.cuh", declaration + "".join(map(_wgmma, widths))))
+    files = sorted(_KERNELS.rglob("*.cuh"))
+    written = [(file.relative_to(_KERNELS).as_posix(), file.read_text(encoding="utf-8")) for file in files]
+    return (*written, ("ptx/wgmma_widths.cuh", wgmma_source.header()))
 
 
-def _sizes(*structs: arguments.Arguments) -> str:
-    return "".join(f"static_assert(sizeof({struct.name}) == {struct.size});\n" for struct in structs)
+def _includes(*names: str) -> str:
+    return "".join(f'#include "{name}.cuh"\n' for name in dict.fromkeys(names))
 
 
-def routing(design: Design, tables: bool = False) -> Program:
-    """The small kernels around the GEMM. Weights that are packed for FP8 get wider chunks."""
-    sizes = _sizes(
-        arguments.PLAN, arguments.CHUNK, arguments.COUNTS, arguments.BLOCKS, arguments.SORT, arguments.COMBINE
+@functools.cache
+def routing(config: Config) -> Program:
+    """The small kernels around the GEMM. They cut chunks to its widest tile."""
+    checked = arguments.assertions(
+        arguments.Plan,
+        arguments.Chunk,
+        arguments.TopKIds,
+        arguments.SortArgs,
+        arguments.PlanMaskedArgs,
+        arguments.PlanIndexedArgs,
+        arguments.CombineArgs,
     )
-    source = f'{design._replace(wide=tables).prelude}#include "combine.cuh"\n{sizes}'
-    return Program(f"routing{'_w4a8' * tables}", source, headers())
+    source = config.prelude + _includes("plan_masked", "plan_indexed", "sort_routes", "combine") + checked
+    return Program("routing_w4a8" if config.widest_tiles else "routing", source, headers())
 
 
-def quantize(design: Design, tables: bool) -> Program:
-    """The kernels that quantize x to FP8, with its columns in the order that such weights want."""
-    source = f'constexpr bool TABLES = {tables:d};\n#include "quantize.cuh"\n{_sizes(arguments.QUANTIZE)}'
-    return Program(f"quantize{'_w4a8' * tables}", design.prelude + source, headers())
+@functools.cache
+def quantize(config: Config, order: Order) -> Program:
+    """The kernels that quantize x to FP8, with its columns as weights in that order want them."""
+    tables = order is Order.TABLES
+    source = f"{config.prelude}constexpr bool TABLE_ORDER = {tables:d};\n{_includes('quantize')}"
+    checked = arguments.assertions(arguments.QuantizeArgs)
+    return Program("quantize_w4a8" if tables else "quantize", source + checked, headers())
 
 
-def _block(design: Design, kind: str, scheme: Scheme, dtype: torch.dtype, fp8: bool, call: str) -> Program:
-    """A program around block.cuh. Its kernel has the program's name."""
-    element = ELEMENTS[dtype]
-    name = f"{kind}_{scheme.name}_{element}{'_fp8' * fp8}"
-    header, struct = ("dense.cuh", arguments.DENSE) if kind == "dense" else ("gemm.cuh", arguments.GEMM)
-    types = f"k32.f32.{'e4m3' if scheme.format == INT4 else 'e5m2'}.e4m3" if fp8 else f"k16.f32.{element}.{element}"
-    macros = {"ELEMENT": element, "WGMMA_TYPES": types, "WGMMA_END": "" if fp8 else ", 0"}
-    flags = {format.upper(): format == scheme.format for format in GROUP_SIZES}
-    flags |= {"ZEROS": scheme.zeros, "FP16_SCALES": scheme.fp16_scales, "TABLES": scheme.tables}
-    flags |= {"FP16": dtype == torch.float16, "FP8": fp8, "DENSE": kind == "dense"}
-    source = (
-        design._replace(wide=scheme.tables and kind != "dense").prelude
-        + "".join(f'#define {macro} "{text}"\n' for macro, text in macros.items())
-        + f"constexpr bool {', '.join(f'{flag} = {int(value)}' for flag, value in flags.items())};\n"
-        f"constexpr int GROUP = {scheme.group};\n"
-        f'#include "{header}"\n{_sizes(struct)}'
-        f"static_assert(sizeof(Shared) <= SHARED_BYTES && PIECE_BYTES == {layouts.piece_bytes(scheme)});\n"
+@functools.cache
+def gemm(config: Config, operands: Operands) -> Program:
+    return _routed(config, "gemm", operands, "run_gemms<1, identity, false>")
+
+
+@functools.cache
+def layer(config: Config, operands: Operands, activation: str, gated: bool) -> Program:
+    kind = f"layer_{activation}" if gated else f"layer_{activation}_ungated"
+    return _routed(config, kind, operands, f"run_gemms<2, {activation}, {str(gated).lower()}>")
+
+
+@functools.cache
+def dense(config: Config, operands: Operands) -> Program:
+    """It also has the kernel sum_partials."""
+    name = f"dense_{operands.name}"
+    source = config.prelude + _definitions(operands, dense=True) + _includes("dense", "sum_partials")
+    return Program(name, source + _kernel(name, arguments.DenseArgs, "run_dense"), headers())
+
+
+def _routed(config: Config, kind: str, operands: Operands, body: str) -> Program:
+    name = f"{kind}_{operands.name}"
+    source = config.for_routed(*operands.schemes).prelude + _definitions(operands, dense=False) + _includes("gemm")
+    return Program(name, source + _kernel(name, arguments.GemmArgs, body), headers())
+
+
+def _definitions(operands: Operands, dense: bool) -> str:
+    """kernels/pipeline/work.cuh explains these. A format or a kind of input is a header and a struct of its name."""
+    kind = operands.input_kind.name or "unquantized"
+    lines = [
+        _includes(f"inputs/{kind}", *(f"formats/{scheme.format.name}" for scheme in operands.schemes)),
+        f"using Element = {ELEMENTS[operands.dtype].capitalize()};",
+        f"using Input = {kind.capitalize()}Input;",
+        f"constexpr bool DENSE = {dense:d};",
+    ]
+    for alias, scheme in ("FirstDecoder", operands.schemes[0]), ("SecondDecoder", operands.schemes[-1]):
+        format = f"{scheme.format.name.capitalize()}<Scheme<{scheme.group}, {scheme.zeros:d}, {scheme.fp16_scales:d}>>"
+        lines.append(f"using {alias} = Input::{_DECODERS[scheme.order]}<{format}, Element>;")
+        lines.append(f"static_assert(SUBTILE_BYTES<{format}> == {sum(fragments.subtile_bytes(scheme))});")
+    return "\n".join(lines) + "\n"
+
+
+def _kernel(name: str, struct: arguments.Struct, body: str) -> str:
+    """A GEMM kernel has its program's name."""
+    structs = dict.fromkeys([arguments.Gemm, arguments.ActivationConstants, arguments.GemmArgs, struct])
+    return arguments.assertions(*structs) + (
         f'extern "C" __global__ void __launch_bounds__(GEMM_THREADS, 1) {name}'
-        f"(const __grid_constant__ {struct.name} args) {{ {call}(args); }}\n"
+        f"(const __grid_constant__ {struct.__name__} args) {{ {body}(args); }}\n"
     )
-    return Program(name, source, headers())
-
-
-def gemm(design: Design, scheme: Scheme, dtype: torch.dtype, fp8: bool = False) -> Program:
-    return _block(design, "gemm", scheme, dtype, fp8, "run_gemms<1, identity, false>")
-
-
-def layer(
-    design: Design, scheme: Scheme, dtype: torch.dtype, activation: str, gated: bool, fp8: bool = False
-) -> Program:
-    kind, call = f"layer_{activation}{'_ungated' * (not gated)}", f"run_gemms<2, {activation}, {str(gated).lower()}>"
-    return _block(design, kind, scheme, dtype, fp8, call)
-
-
-def dense(design: Design, scheme: Scheme, dtype: torch.dtype, fp8: bool = False) -> Program:
-    return _block(design, "dense", scheme, dtype, fp8, "run_dense")
 
 
 def everything(
-    design: Design, schemes: Iterable[Scheme], dtype: torch.dtype, only_activation: str | None = None, fp8: bool = False
+    config: Config,
+    schemes: Iterable[Scheme],
+    dtype: torch.dtype,
+    only_activation: str | None = None,
+    input_kind: InputKind = inputs.UNQUANTIZED,
 ) -> list[Program]:
-    """All that weights of these schemes can need, with activations of one type. With `fp8`, in either order."""
+    """All that weights of these schemes can need with one type of x, as they are and packed for `input_kind`."""
     names = [only_activation] if only_activation else list(FORMULAS)
     layers = [(name, gated) for name in names for gated in (True, False) if gated or FORMULAS[name].up is None]
-    found = [routing(design)]
-    if fp8:
-        schemes = [order for each in schemes for order in (each, each.packed_for(FP8))]
-    for scheme in schemes:
-        kind, in_fp8 = (design, scheme, dtype), fp8 or scheme.tables
-        found += [routing(design, scheme.tables), quantize(design, scheme.tables)] if in_fp8 else []
-        found += [gemm(*kind, in_fp8), dense(*kind, in_fp8), *(layer(*kind, *each, in_fp8) for each in layers)]
+    found = [routing(config)]
+    for scheme in (order for each in schemes for order in (each, input_kind.fastest_order(each))):
+        kind = inputs.sole_kind(scheme) or input_kind
+        if kind.quantizes:
+            found += [routing(config.for_routed(scheme)), quantize(config, scheme.order)]
+        one, two = Operands((scheme,), kind, dtype), Operands((scheme, scheme), kind, dtype)
+        found += [gemm(config, one), dense(config, one), *(layer(config, two, *each) for each in layers)]
     return list(dict.fromkeys(found))

@@ -1,30 +1,21 @@
-"""Loading and launching Triton's compiled kernels, on one device and its current stream."""
-
-from collections.abc import Callable
-from typing import Any
+"""Loading and launching Triton's compiled kernels."""
 
 import torch
 import triton
 
-from tetrad.backends.triton import programs
-from tetrad.backends.triton.programs import Program
-
-# (programs, *the kernel's arguments before its constants)
-Launch = Callable[..., None]
+from tetrad.backends.triton import compiler
+from tetrad.backends.triton.device import Argument, Kernel
 
 
-class Device:
-    def __init__(self, index: int) -> None:
-        self._index = index
+def load(device_index: int, program: compiler.Program) -> Kernel:
+    with torch.accelerator.device_index(device_index):
+        kernel = compiler.build(program, triton.runtime.driver.active.get_current_target()).kernel
+        kernel[1, 1, 1]  # loads it now, so that no later token count waits for that
+    names, constants = program.parameters, dict.fromkeys(program.constants)  # Triton wants a place for each
 
-    def load(self, program: Program) -> Launch:
-        with torch.accelerator.device_index(self._index):
-            kernel = programs.build(program, triton.runtime.driver.active.get_current_target()).kernel
-            kernel[1, 1, 1]  # loads it now, so that no later token count waits for that
-        placeholders = [None] * len(program.constants)
+    def launch(programs: int, /, **arguments: Argument) -> None:
+        values = constants | arguments
+        with torch.accelerator.device_index(device_index):
+            kernel[programs, 1, 1](*[values[name] for name in names])
 
-        def launch(count: int, *arguments: Any) -> None:
-            with torch.accelerator.device_index(self._index):
-                kernel[count, 1, 1](*arguments, *placeholders)
-
-        return launch
+    return launch

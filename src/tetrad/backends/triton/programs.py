@@ -1,152 +1,130 @@
-"""Every Triton kernel that the launchers can ask for, and compiling one. None depends on a token count."""
+"""Every Triton kernel that the launchers can ask for. None depends on a token count."""
 
-import inspect
+import importlib
 import itertools
-import threading
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
-from tetrad import cache, formats, layouts, target
+from tetrad.backends.triton import combine as combine_source
 from tetrad.backends.triton import gemm as gemm_source
 from tetrad.backends.triton import quantize as quantize_source
-from tetrad.backends.triton import routing
-from tetrad.formats import Scheme
+from tetrad.backends.triton import sort as sort_source
+from tetrad.backends.triton.compiler import Program
+from tetrad.backends.triton.config import Config
+from tetrad.formats import inputs
+from tetrad.formats.base import Format, Scheme
+from tetrad.formats.inputs import InputKind
+from tetrad.packing.orders import ARRANGEMENTS
 
-TOP_K, INDEXED, MASKED = "top_k", "indexed", "masked"
 # Of a GEMM: without an activation, with one, and without one into rows that are not whole vectors.
 ENDINGS = "plain", "gated", "ungated", "ragged"
 _ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+_FORMAT_FUNCTIONS = "decode", "row_scales", "load_k_tile", "scale_values", "native_scales"
+
+# The sort's arguments by form, and those of its second launch. A program has the others as constants.
+SORT_FORMS = {
+    "top_k": {"topk_ids": "*i32", "expert_map": "*i32", "ids_are_int64": "i32", "map_length": "i32"},
+    "indexed": {
+        "given_sorted_ids": "*i32",
+        "given_expert_ids": "*i32",
+        "given_live_slots": "*i32",
+        "given_block_m": "i32",
+    },
+    "masked": {"counts": "*i32", "capacity": "i32"},
+}
+_SORT_RESULTS = {"sorted_ids": "*i32", "expert_ids": "*i32", "live_slots": "*i32", "block_m": "i32", "slots": "i32"}
+
+
+class _Quantizing(NamedTuple):
+    warps: int
+    groups: int  # in a span
+    spans: int  # held at once
+
+
 _SHORT_ROW = 4096
-# (warps, groups in a span, spans held at once), for a short row and for a longer one
-_QUANTIZING = {formats.MXFP4: ((2, 64, 1), (4, 128, 1)), formats.NVFP4: ((2, 64, 2), (2, 64, 8))}
-_CACHE_LOCK = threading.Lock()
+# For a short row and for a longer one. A token scale needs the whole row, so more of that is held.
+_WITHOUT_TOKEN_SCALE = _Quantizing(2, 64, 1), _Quantizing(4, 128, 1)
+_WITH_TOKEN_SCALE = _Quantizing(2, 64, 2), _Quantizing(2, 64, 8)
 
 
-class Program(NamedTuple):
-    """Arguments that `types` leaves out are i32. A pointer whose type ends in "!" is aligned to 16 bytes."""
-
-    name: str
-    function: Any
-    types: dict[str, str]
-    constants: dict[str, Any]
-    options: dict[str, Any]
-
-
-class Binary(NamedTuple):
-    kernel: Any  # Triton's CompiledKernel
-    cached: bool
-
-
-class Design(NamedTuple):
-    """What differs between one chip's kernels and another's."""
-
-    shared_kib: int
-    native: tuple[str, ...]  # the formats that go through tl.dot_scaled
-    dies: int
-    amd: bool
-
-
-def triton_version() -> tuple[int, ...]:
-    return tuple(map(int, triton.__version__.split(".")[:2]))
-
-
-def design(like: str, arch: str) -> Design:
-    """For the chip `like`, when it is compiled for `arch`."""
-    chip = target.chip(like)
-    native = chip.fp4_formats
-    if triton_version() < (3, 8) and (like == "sm_121" or like != arch):
-        # Older releases lack sm_121's instruction, and on other chips can emulate only MXFP4's.
-        native = tuple(format for format in native if format == formats.MXFP4 and like != "sm_121")
-    return Design(chip.shared_kib, native, chip.dies, arch.startswith("gfx"))
-
-
-def is_native(design: Design, scheme: Scheme) -> bool:
-    return scheme.blocks and scheme.format in design.native
-
-
-def widths(design: Design, scheme: Scheme, fp4_inputs: bool) -> tuple[int, ...]:
-    """Tokens in a block. Each costs a compilation, and wider ones would spill or not fit shared memory."""
-    if fp4_inputs and not is_native(design, scheme):
-        return 16, 32
-    return (16, 64, 128) if design.shared_kib > 128 else (16, 64)
-
-
-def gemm(design: Design, scheme: Scheme, dtype: torch.dtype, fp4_inputs: bool, ending: str, width: int) -> Program:
-    element, native, piece_bytes = _ELEMENTS[dtype], is_native(design, scheme), layouts.piece_bytes(scheme)
-    types = {"x": "*u8!" if fp4_inputs else f"*{element}!", "x_scales": "*u8!", "x_row_scales": "*fp32"}
+def gemm(config: Config, scheme: Scheme, kind: InputKind, dtype: torch.dtype, ending: str, width: int) -> Program:
+    element, native, fp4 = _ELEMENTS[dtype], config.is_native(scheme), kind.quantizes
+    k_tile_bytes = ARRANGEMENTS[scheme.order].k_tile_bytes(scheme)
+    types = {"x": "*u8!" if fp4 else f"*{element}!", "x_scales": "*u8!", "token_scales": "*fp32"}
     types |= {"weights": "*u8!", "bias": "*fp32", "out": f"*{element}!"}
     types |= {"sorted_ids": "*i32!", "expert_ids": "*i32", "live_slots": "*i32"}
     types |= dict.fromkeys(["limit", "alpha", "beta"], "fp32")
-    constants = {"FORMAT": scheme.format, "GROUP": scheme.group, "ZEROS": scheme.zeros, "BLOCKS": scheme.blocks}
-    constants |= {"FP16_SCALES": scheme.fp16_scales, "PIECE_BYTES": piece_bytes, "FP4_INPUTS": fp4_inputs}
-    constants |= {"NATIVE": native, "ENDING": ending, "WIDTH": width, "DIES": design.dies}
+    module = importlib.import_module(f"tetrad.backends.triton.formats.{scheme.format.name}")
+    constants: dict[str, object] = {
+        **{name.upper(): getattr(module, name, None) for name in _FORMAT_FUNCTIONS},
+        "GROUP": scheme.group,
+        "ZEROS": scheme.zeros,
+        "FP16_SCALES": scheme.fp16_scales,
+        "BLOCK_SCALED": scheme.block_scaled,
+        "K_TILE_BYTES": k_tile_bytes,
+        "FP4_INPUTS": fp4,
+        "NATIVE": native,
+        "ENDING": ending,
+        "WIDTH": width,
+        "DIES": config.dies,
+    }
     # A stage is loads in flight. More hide more latency, but leave room for fewer programs on an SM.
-    stage_kib = (2 * piece_bytes + width * (144 if fp4_inputs else 256)) / 1024
-    amd_stages = 1 if fp4_inputs and not native else 2  # decoding both sides leaves no registers for a second
-    stages = amd_stages if design.amd else min(int(design.shared_kib * 0.9 // stage_kib), 3)
+    token_bytes = 144 if fp4 else 256  # of a k-tile, at most
+    stage_kib = (k_tile_bytes + width * token_bytes) / 1024
+    amd_stages = 1 if fp4 and not native else 2  # decoding both sides leaves no registers for a second
+    stages = amd_stages if config.amd else min(int(config.shared_kib * 0.9 // stage_kib), 3)
     # Four warps are a sixth faster than eight, where the registers hold their larger share of a decoded panel.
-    few = width < 128 and (native or not (fp4_inputs or design.amd))
-    options = {"num_warps": 4 if few else 8, "num_stages": stages}
-    if design.amd:
-        options["matrix_instr_nonkdim"] = 16  # the instruction that the block order is for, at every width
-    name = f"gemm_{scheme.name}_{element}{'_fp4' * (fp4_inputs and not scheme.blocks)}_{ending}_{width}"
+    few_warps = width < 128 and (native or not (fp4 or config.amd))
+    options: dict[str, object] = {"num_warps": 4 if few_warps else 8, "num_stages": stages}
+    if config.amd:
+        options["matrix_instr_nonkdim"] = 16  # the instruction that CDNA4's order is for, at every width
+    name = f"gemm_{scheme.name}_{element}{'_fp4' if fp4 and not scheme.block_scaled else ''}_{ending}_{width}"
     return Program(name, gemm_source.gemm, types, constants, options)
 
 
-def quantize(format: str, dtype: torch.dtype, columns: int) -> Program:
+def quantize(format: Format, dtype: torch.dtype, columns: int) -> Program:
     # If Triton knew that the scales are aligned, threads would exchange them to store wider.
-    types = {"x": f"*{_ELEMENTS[dtype]}!", "codes": "*i32!", "scales": "*u8", "row_scales": "*fp32"}
+    types = {"x": f"*{_ELEMENTS[dtype]}!", "codes": "*i32!", "scales": "*u8", "token_scales": "*fp32"}
     types |= {"fixed_scale": "*fp32", "sorted_ids": "*i32", "live_slots": "*i32"}
-    warps, groups, spans = _QUANTIZING[format][columns > _SHORT_ROW]
-    options = {"num_warps": warps, "enable_fp_fusion": False}  # fusing would skip roundings that inputs.py makes
-    constants = {"GROUP": formats.GROUP_SIZES[format][0], "GROUPS": groups, "SPANS": spans}
-    name = f"quantize_{format}_{_ELEMENTS[dtype]}_{groups * spans}"
-    return Program(name, quantize_source.quantize, types, constants, options)
+    short, long = _WITH_TOKEN_SCALE if format.has_global_scale else _WITHOUT_TOKEN_SCALE
+    warps, groups, spans = short if columns <= _SHORT_ROW else long
+    return Program(
+        name=f"quantize_{format.name}_{_ELEMENTS[dtype]}_{groups * spans}",
+        function=quantize_source.quantize,
+        types=types,
+        constants={
+            "GROUP": format.group_sizes[0],
+            "TOKEN_SCALED": format.has_global_scale,
+            "GROUPS": groups,
+            "SPANS": spans,
+        },
+        options={"num_warps": warps, "enable_fp_fusion": False},  # fusing would skip roundings of the definition
+    )
 
 
-def sort(form: str) -> list[Program]:
-    types = dict.fromkeys(["ids", "other", "live_items", "counts", "sorted_ids", "expert_ids", "live_slots"], "*i32")
-    return [
-        Program(f"{name}_{form}", getattr(routing, name), types, {"FORM": form}, {"num_warps": 8})
-        for name in ("count_routes", "place_routes")
-    ]
+def sort(form: str, placing: bool) -> Program:
+    types = {"totals": "*i32", **SORT_FORMS[form], **(_SORT_RESULTS if placing else {})}
+    unused = [name for each in (*SORT_FORMS.values(), _SORT_RESULTS) for name in each if name not in types]
+    constants: dict[str, object] = {**dict.fromkeys(unused), "FORM": form, "PLACING": placing}
+    name = f"{'place' if placing else 'count'}_routes_{form}"
+    return Program(name, sort_source.sort_routes, types, constants, {"num_warps": 8})
 
 
 def combine(dtype: torch.dtype) -> Program:
     rows = f"*{_ELEMENTS[dtype]}!"
-    types = {"y": rows, "out": rows, "router_weights": "*fp32", "ids": "*i32", "expert_map": "*i32"}
-    return Program(f"combine_{_ELEMENTS[dtype]}", routing.combine, types, {}, {"num_warps": 4})
+    types = {"results": rows, "out": rows, "router_weights": "*fp32", **SORT_FORMS["top_k"]}
+    return Program(f"combine_{_ELEMENTS[dtype]}", combine_source.combine, types, {}, {"num_warps": 4})
 
 
-def everything(design: Design, schemes: Iterable[Scheme], dtype: torch.dtype) -> list[Program]:
-    """All that weights of these schemes can need, with activations of one type."""
-    found = [*sort(TOP_K), *sort(INDEXED), *sort(MASKED), combine(dtype)]
+def everything(config: Config, schemes: Iterable[Scheme], dtype: torch.dtype) -> list[Program]:
+    """All that weights of these schemes can need, with one type of x."""
+    found = [sort(form, placing) for form in SORT_FORMS for placing in (False, True)] + [combine(dtype)]
     for scheme in schemes:
-        found += [quantize(scheme.format, dtype, k) for k in (_SHORT_ROW, 2 * _SHORT_ROW)] if scheme.blocks else []
-        kinds = itertools.product(ENDINGS, widths(design, scheme, scheme.blocks))
-        found += [gemm(design, scheme, dtype, scheme.blocks, *kind) for kind in kinds]
+        kind = inputs.sole_kind(scheme) or inputs.UNQUANTIZED
+        if kind.quantizes:
+            found += [quantize(scheme.format, dtype, columns) for columns in (_SHORT_ROW, 2 * _SHORT_ROW)]
+        variants = itertools.product(ENDINGS, config.widths(scheme, kind))
+        found += [gemm(config, scheme, kind, dtype, ending, width) for ending, width in variants]
     return found
-
-
-def gpu_target(arch: str) -> Any:
-    return GPUTarget("hip", arch, 64) if arch.startswith("gfx") else GPUTarget("cuda", int(arch[3:]), 32)
-
-
-def build(program: Program, gpu: Any) -> Binary:
-    """For a GPUTarget. It needs no GPU. Triton keeps the result, in Tetrad's cache folder if that can be written."""
-    names = list(inspect.signature(program.function.fn).parameters)
-    types = {name: "constexpr" if name in program.constants else program.types.get(name, "i32") for name in names}
-    aligned = {(index,): [["tt.divisibility", 16]] for index, name in enumerate(names) if types[name].endswith("!")}
-    signature = {name: kind.removesuffix("!") for name, kind in types.items()}
-    source = triton.compiler.ASTSource(program.function, signature, program.constants, aligned)
-    hits: list[bool] = []
-    with _CACHE_LOCK, triton.knobs.cache.scope(), triton.knobs.compilation.scope():
-        if (folder := cache.writable_folder()) is not None:
-            triton.knobs.cache.dir = str(folder / "triton")
-        triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
-        kernel = triton.compile(source, target=gpu, options={"enable_fp_fusion": True} | program.options)
-    return Binary(kernel, folder is not None and all(hits))

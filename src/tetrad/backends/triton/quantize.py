@@ -1,4 +1,4 @@
-"""Activations to MXFP4 or NVFP4, one row per program. tetrad/inputs.py defines the values.
+"""Rows of x to MXFP4 or NVFP4, one row per program. tetrad/formats/inputs/fp4.py defines the values.
 
 It rounds with FP32 and integer steps alone, so chips without FP4 or FP8 conversions give the same bits.
 """
@@ -6,19 +6,14 @@ It rounds with FP32 and integer steps alone, so chips without FP4 or FP8 convers
 import triton
 import triton.language as tl
 
-from tetrad import inputs
+from tetrad.backends.triton.formats.common import as_float
+from tetrad.formats.inputs import base
 
-SMALLEST_ROW_SCALE = tl.constexpr(inputs.SMALLEST_ROW_SCALE)
+SMALLEST_TOKEN_SCALE = tl.constexpr(base.SMALLEST_TOKEN_SCALE)
 UNITS = tl.constexpr(2.0**23)  # beside this, a sum is rounded to a whole number, which its low bits then hold
 UNIT_BITS = tl.constexpr(0x4B000000)
-EIGHT_UNITS = tl.constexpr(
-    (UNIT_BITS.value * 0x11111111 + 2**31) % 2**32 - 2**31
-)  # what its bits add to a word of codes
-
-
-@triton.jit
-def _as_float(bits: tl.tensor) -> tl.tensor:
-    return bits.to(tl.float32, bitcast=True)
+# What those bits add to a word of eight codes, as an int32.
+EIGHT_UNITS = tl.constexpr((UNIT_BITS.value * 0x11111111 + 2**31) % 2**32 - 2**31)
 
 
 @triton.jit
@@ -67,18 +62,20 @@ def _nearest_fp4(words: tl.tensor, x: tl.tensor, multiplier: tl.tensor, CLIP: tl
 
 
 @triton.jit
-def _encode(parts: tl.tuple, largest: tl.tensor, x: tl.tensor, inverse: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Groups of two vectors are NVFP4, and `inverse` is that of their row's scale. Gives their words and scales."""
-    if len(parts) == 2:
+def _encode(
+    parts: tl.tuple, largest: tl.tensor, x: tl.tensor, inverse: tl.tensor, TOKEN_SCALED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Groups, as their two or four vectors -> their words and scales. `inverse` is that of the token scale."""
+    if TOKEN_SCALED:
         wanted = tl.minimum(largest * inverse * (1 / 6), 448.0)
-        coarse = tl.maximum(_as_float(_as_bits(wanted) & 0x7F800000), 2.0**-6) * 2.0**20  # its unit is E4M3's step
+        coarse = tl.maximum(as_float(_as_bits(wanted) & 0x7F800000), 2.0**-6) * 2.0**20  # its unit is E4M3's step
         scale = (wanted + coarse) - coarse
-        stored = _as_bits(scale * 2.0**-120) >> 20
+        stored = _as_bits(scale * 2.0**-120) >> 20  # the biases of E4M3 and FP32 are 7 and 127
         multiplier = tl.where(scale > 0, tl.div_rn(inverse, tl.maximum(scale, 2.0**-9)), 0)
-    else:
+    else:  # the addition carries into the exponent from a mantissa above 1.5, and the largest code is 1.5 * 2^2
         stored = tl.maximum((tl.minimum(_as_bits(largest), 0x7F7FFFFF) + 0x3FFFFF >> 23) - 2, 1)
-        multiplier = _as_float(254 - stored << 23)
-    CLIP: tl.constexpr = len(parts) == 2  # MXFP4's scales are rounded up
+        multiplier = as_float(254 - stored << 23)
+    CLIP: tl.constexpr = TOKEN_SCALED  # powers of two are rounded up
     words = tl.join(_nearest_fp4(parts[0], x, multiplier, CLIP), _nearest_fp4(parts[1], x, multiplier, CLIP))
     if len(parts) == 4:
         more = tl.join(_nearest_fp4(parts[2], x, multiplier, CLIP), _nearest_fp4(parts[3], x, multiplier, CLIP))
@@ -91,7 +88,7 @@ def quantize(
     x: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
-    row_scales: tl.tensor,
+    token_scales: tl.tensor,
     fixed_scale: tl.tensor,
     sorted_ids: tl.tensor,
     live_slots: tl.tensor,
@@ -99,6 +96,7 @@ def quantize(
     vectors: tl.tensor,
     x_stride: tl.tensor,
     GROUP: tl.constexpr,
+    TOKEN_SCALED: tl.constexpr,  # groups have E4M3 scales under a token scale, as in NVFP4; or else powers of two
     GROUPS: tl.constexpr,  # in a span. Each is one thread's, so that threads exchange nothing.
     SPANS: tl.constexpr,  # held at a time
 ) -> None:
@@ -116,10 +114,10 @@ def quantize(
     PARTS: tl.constexpr = GROUP // 8  # vectors in a group
     codes, scales = codes + row * width * PARTS, scales + row * width
 
-    # An NVFP4 row's own scale comes from its first spans, which stay in registers, and from a read of any others.
-    row_scale, inverse, row_top, tops = 1.0, 1.0, tl.zeros([], tl.uint32), tl.zeros([GROUPS], tl.uint32)
-    if GROUP == 16:
-        row_scale = tl.load(fixed_scale)
+    # A row's own token scale comes from its first spans, which stay in registers, and from a read of any others.
+    token_scale, inverse, row_top, tops = 1.0, 1.0, tl.zeros([], tl.uint32), tl.zeros([GROUPS], tl.uint32)
+    if TOKEN_SCALED:
+        token_scale = tl.load(fixed_scale)
         for first in range(2 * GROUPS * SPANS, vectors, 2 * GROUPS):
             tops = tl.maximum(tops, tl.max(_largest(_load(x, first + tl.arange(0, 2 * GROUPS), vectors))))
 
@@ -131,17 +129,17 @@ def quantize(
                 parts += (_load(x, (first + span * GROUPS + tl.arange(0, GROUPS)) * PARTS + part, vectors),)
                 top = tl.maximum(top, _largest(parts[part]))
             held, tops = held + ((parts, top),), tl.maximum(tops, top)  # noqa: RUF005 (Triton has no unpacking)
-        if GROUP == 16:
+        if TOKEN_SCALED:
             row_top = tl.max(tops)
-            row_scale = tl.where(row_scale == 0, _widen(row_top >> 17, x) * (1 / (6 * 448)), row_scale)
-            row_scale = tl.maximum(row_scale, SMALLEST_ROW_SCALE)
-            inverse = tl.div_rn(1.0, row_scale)
+            token_scale = tl.where(token_scale == 0, _widen(row_top >> 17, x) * (1 / (6 * 448)), token_scale)
+            token_scale = tl.maximum(token_scale, SMALLEST_TOKEN_SCALE)
+            inverse = tl.div_rn(1.0, token_scale)
         for span in tl.static_range(SPANS):
             if first + span * GROUPS < width:
                 groups = first + span * GROUPS + tl.arange(0, GROUPS)
-                words, stored = _encode(held[span][0], _widen(held[span][1] >> 17, x), x, inverse)
+                words, stored = _encode(held[span][0], _widen(held[span][1] >> 17, x), x, inverse, TOKEN_SCALED)
                 at = codes + groups[:, None] * PARTS + tl.arange(0, PARTS)[None, :]
                 tl.store(at, words, (groups < width)[:, None])
                 tl.store(scales + groups, stored, groups < width)
-    row_top = row_top if GROUP == 16 else tl.max(tops)
-    tl.store(row_scales + row, tl.where(_widen(row_top >> 17, x) < float("inf"), row_scale, float("nan")))
+    row_top = row_top if TOKEN_SCALED else tl.max(tops)
+    tl.store(token_scales + row, tl.where(_widen(row_top >> 17, x) < float("inf"), token_scale, float("nan")))

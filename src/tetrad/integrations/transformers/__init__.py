@@ -1,4 +1,4 @@
-"""Whole transformers models. `plan` reads the checkpoint, `quantizer` joins their loader, and `modules` run."""
+"""Whole transformers models. `load_plan` reads the checkpoint, `quantizer` joins their loader, and `modules` run."""
 
 import importlib.util
 import os

@@ -8,13 +8,13 @@ import torch
 import transformers
 from packaging.version import Version
 
-from tetrad import inputs
-from tetrad.checkpoints import projections
-from tetrad.checkpoints.files import Checkpoint, Safetensors, open_checkpoint
-from tetrad.experts import check_dtype
+from tetrad.checkpoints.readers import projections
+from tetrad.checkpoints.storage import Checkpoint, Safetensors, open_checkpoint
+from tetrad.formats import catalog, inputs
 from tetrad.integrations.transformers import quantizer
-from tetrad.integrations.transformers.plan import Plan
-from tetrad.target import default_device
+from tetrad.integrations.transformers.load_plan import LoadPlan
+from tetrad.specs.chips import default_device
+from tetrad.specs.dtypes import check_dtype
 
 _HUB_OPTIONS = "revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download"
 _REFUSED = {
@@ -41,7 +41,9 @@ def load(
     if mapped and device is not None:
         raise ValueError("pass device or device_map, not both")
     projections.check_rounding(quantize, group_size)
-    inputs.check_format(modes["input_format"], quantize, "quantize")
+    input_kind = inputs.kind_named(modes["input_format"])
+    if quantize is not None:
+        catalog.check_meets(input_kind, catalog.format_named(quantize), "quantize")
     dtype = options.pop("torch_dtype", dtype)
     dtype = None if dtype == "auto" else getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     check_dtype(dtype)
@@ -57,7 +59,7 @@ def load(
     model_class = _model_class(config)
     with torch.device("meta"):
         skeleton = model_class._from_config(copy.deepcopy(config), dtype=dtype)
-    plan = Plan(checkpoint, skeleton, options.get("key_mapping"), dtype, quantize, group_size)
+    plan = LoadPlan(checkpoint, skeleton, options.get("key_mapping"), dtype, quantize, group_size)
 
     job = quantizer.Job(plan, device, dtype, modes)
     options = {"generation_config": _generation_config(source, hub)} | options

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tetrad import ops, packing
-from tetrad.experts import Experts
+from tetrad.api import gemms
+from tetrad.api.arguments import check_fp16
+from tetrad.api.experts import Experts
+from tetrad.formats.weight import QuantizedWeight
 from tetrad.integrations.transformers import stock
-from tetrad.packing import PackedWeight
-from tetrad.weights import QuantizedWeight
+from tetrad.packing.weight import PackedWeight, pack
 
 _BLOCK_M = 8  # any value gives the same tiles
 
@@ -25,15 +26,18 @@ class _Matrices(nn.Module):
         self, w: QuantizedWeight, bias: Tensor | None, device: torch.device, dtype: torch.dtype, modes: dict[str, Any]
     ) -> None:
         super().__init__()
-        packed = packing.pack(w.to(device), input_format=modes["input_format"])
-        ops.check_fp16(dtype, packed.fp16_fault)
-        self._facts = packed.n, packed.k, packed.has_bias, packed.dense, packed.scheme, packed.fp16_fault
+        packed = pack(w.to(device), input_format=modes["input_format"])
+        check_fp16(dtype, packed.fp16_fault)
+        self._n, self._k, self._is_one_matrix = packed.n, packed.k, packed.dense
+        self._scheme, self._fp16_fault = packed.scheme, packed.fp16_fault
         self.register_buffer("data", packed.data, persistent=False)
         self.register_buffer("bias", None if bias is None else bias.to(device, torch.float32), persistent=False)
 
     @property
     def packed(self) -> PackedWeight:
-        return PackedWeight(self.data, *self._facts)
+        return PackedWeight(
+            self.data, self._n, self._k, dense=self._is_one_matrix, scheme=self._scheme, fp16_fault=self._fp16_fault
+        )
 
     def extra_repr(self) -> str:
         return f"shape={list(self.packed.shape)}, format={self.packed.scheme.name}, bias={self.bias is not None}"
@@ -62,7 +66,7 @@ class PackedLinear(_Matrices):
     def forward(self, x: Tensor) -> Tensor:
         rows = x.to(self.data.device, self._dtype)  # device_map's hooks sit on whole decoder layers
         rows = rows if self.order is None else rows[..., self.order]
-        return ops.linear(rows, self.packed, self.bias, **self._modes).to(x.device, x.dtype)
+        return gemms.linear(rows, self.packed, self.bias, **self._modes).to(x.device, x.dtype)
 
     @property
     def weight(self) -> Tensor:
@@ -81,9 +85,7 @@ class PackedExperts(nn.Module):
         self.experts, self.num_experts, self._dtype = experts, experts.num_experts, dtype
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        # A call whose arguments need no conversion is checked only once.
-        ids, weights = top_k_index.contiguous(), top_k_weights.float().contiguous()
-        y: Tensor = self.experts(hidden_states.to(self._dtype), ids, weights)
+        y: Tensor = self.experts(hidden_states.to(self._dtype), top_k_index, top_k_weights)
         return y.to(hidden_states.dtype)
 
 
@@ -106,7 +108,7 @@ class UnfusedExperts(nn.Module):
         self.register_buffer("input_columns", None if columns is None else columns.to(device), persistent=False)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        routing, top_k = ops.align(top_k_index, self.num_experts, _BLOCK_M), top_k_index.shape[1]
+        routing, top_k = gemms.align(top_k_index, self.num_experts, _BLOCK_M), top_k_index.shape[1]
         experts, x = top_k_index.flatten().clamp(0, self.num_experts - 1), hidden_states
         if self.input_columns is not None:
             x, top_k = x.repeat_interleave(top_k, 0).gather(1, self.input_columns[experts]), 1
@@ -114,7 +116,7 @@ class UnfusedExperts(nn.Module):
         def project(role: str, rows: Tensor, top_k: int) -> Tensor:
             matrices: Any = self.matrices[role]
             options = {"top_k": top_k, "block_m": _BLOCK_M, **self._modes}
-            y = ops.indexed(rows.to(self._dtype), matrices.packed, *routing, **options)
+            y = gemms.indexed(rows.to(self._dtype), matrices.packed, *routing, **options)
             return y if matrices.bias is None else y + matrices.bias[experts]
 
         gate = project("gate", x, top_k) if "gate" in self.matrices else None

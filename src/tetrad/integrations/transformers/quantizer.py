@@ -13,13 +13,13 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from tetrad import weights
-from tetrad.checkpoints import projections, shares
-from tetrad.experts import Experts
+from tetrad.api.experts import Experts
+from tetrad.checkpoints import shares
+from tetrad.checkpoints.readers import projections
+from tetrad.formats.weight import QuantizedWeight, quantize
 from tetrad.integrations.transformers import stock
+from tetrad.integrations.transformers.load_plan import LoadPlan
 from tetrad.integrations.transformers.modules import PackedExperts, PackedLinear, UnfusedExperts
-from tetrad.integrations.transformers.plan import Plan
-from tetrad.weights import QuantizedWeight
 
 _BYTES_PER_VALUE = 0.58  # of the largest format, for device_map
 _RESERVED = "tetrad_reserved"
@@ -29,7 +29,7 @@ _CHUNK_VALUES = 1 << 24
 class Job:
     """One call of `from_pretrained`. `device` is None if there is a device_map."""
 
-    def __init__(self, plan: Plan, device: torch.device | None, dtype: torch.dtype, modes: dict[str, Any]) -> None:
+    def __init__(self, plan: LoadPlan, device: torch.device | None, dtype: torch.dtype, modes: dict[str, Any]) -> None:
         self.plan, self.device, self.dtype, self.modes = plan, device, dtype, modes
         self.rounded: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         self.error: ValueError | None = None  # transformers would replace it with one of its own
@@ -41,8 +41,9 @@ class Job:
             own = [
                 each for each, _ in module.named_parameters(recurse=False) if re.search("proj|^weight$|^bias$", each)
             ]
-            size = sum(_hollow(module, each) for each in own) * _BYTES_PER_VALUE * (self.device is None)
-            module.register_buffer(_RESERVED, torch.empty(int(size), dtype=torch.uint8, device="meta"))
+            values = sum(_hollow(module, each) for each in own)
+            size = int(values * _BYTES_PER_VALUE) if self.device is None else 0
+            module.register_buffer(_RESERVED, torch.empty(size, dtype=torch.uint8, device="meta"))
         model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), _RESERVED}
 
     def round(self, model: Any, name: str, stack: Tensor, format: str, group_size: int | None) -> None:
@@ -53,7 +54,7 @@ class Job:
         for role, values in stock.split(module, parameter, stack).items():
             parts = values.split(max(_CHUNK_VALUES // values[0].numel(), 1))
             try:
-                rounded = [weights.quantize(part.to(self.device or stack.device), format, group_size) for part in parts]
+                rounded = [quantize(part.to(self.device or stack.device), format, group_size) for part in parts]
             except ValueError as error:
                 raise ValueError(f"{name} cannot be quantized: {error}") from error
             self.rounded[owner][role] = shares.joined(rounded, torch.cat)
@@ -72,7 +73,8 @@ class Job:
             except ValueError as error:
                 raise ValueError(f"cannot pack {name}: {error}") from error
             model.set_submodule(name, packed)
-            unfused += [type(module).__name__] * isinstance(packed, UnfusedExperts)
+            if isinstance(packed, UnfusedExperts):
+                unfused.append(type(module).__name__)
         if unfused:
             warnings.warn(
                 f"{unfused[0]} has an activation or a norm that Tetrad's fused layer lacks. In {len(unfused)} layers, "
@@ -94,7 +96,7 @@ class Job:
                 raise ValueError("only one of the model and the checkpoint has a gate projection")
         else:
             arguments = {"gate": None} | self.rounded.pop(name)
-            for parameter in stock.matrices(module) * module.has_bias:
+            for parameter in stock.matrices(module) if module.has_bias else ():
                 biases = stock.split(module, parameter, getattr(module, f"{parameter}_bias").data)
                 arguments |= {f"{role}_bias": bias for role, bias in biases.items()}
         if (formula := stock.activation_options(module)) is None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tetrad import activations
+from tetrad.specs import activations
 
 
 def is_experts(module: Any) -> bool:
@@ -55,6 +55,7 @@ def activation_options(module: Any) -> dict[str, Any] | None:
     steps = torch.cat([torch.logspace(-2, 3, 21, device="cpu"), torch.linspace(0, 8, 25, device="cpu")])
     gate, up = torch.cartesian_prod(*[torch.cat([steps, -steps])] * 2).T[:, :, None]
     wanted = activate(module, gate if module.has_gate else None, up)
+    interleaved = torch.cat([gate, up], 1) if module.has_gate else up
 
     def constants(word: str) -> list[Any]:
         owners = (vars(each).items() for each in module.modules())
@@ -67,9 +68,7 @@ def activation_options(module: Any) -> dict[str, Any] | None:
         activations.FORMULAS, constants("limit"), constants("alpha"), constants("beta")
     ):
         try:
-            found = activations.resolve(name, module.has_gate, *values).apply(
-                torch.cat([gate, up][not module.has_gate :], 1)
-            )
+            found = activations.resolve(name, module.has_gate, *values).apply(interleaved)
         except ValueError:  # it does not take these constants
             continue
         if ((found - wanted).abs() <= 1e-5 * (wanted.abs() + up.abs())).all():

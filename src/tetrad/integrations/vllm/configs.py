@@ -17,10 +17,13 @@ from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config, Mxf
 from vllm.model_executor.layers.quantization.utils import gptq_utils
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 
-from tetrad.formats import INT4, MXFP4, NVFP4, WHOLE_ROW
+from tetrad.formats.base import WHOLE_ROW, Scheme
+from tetrad.formats.int4 import INT4
+from tetrad.formats.mxfp4 import MXFP4
+from tetrad.formats.nvfp4 import NVFP4
+from tetrad.integrations.engines.sources import AWQ, COMPRESSED_TENSORS, GPT_OSS, GPTQ, MODELOPT, PLAIN, Source
 from tetrad.integrations.vllm import support
 from tetrad.integrations.vllm.method import TetradMethod, TetradModelOptMethod
-from tetrad.integrations.vllm.sources import AWQ, COMPRESSED_TENSORS, GPT_OSS, GPTQ, MODELOPT, PLAIN, Source
 from tetrad.integrations.vllm.support import UnsupportedError
 
 _logger = init_logger("vllm.tetrad")
@@ -60,9 +63,11 @@ class TetradCompressedTensorsConfig(_Takeover, CompressedTensorsConfig):
         if self.transform_config is not None and self.transform_config.config_groups:
             raise UnsupportedError("the checkpoint has a transform_config")
         if self._is_mxfp4(weights):
-            return Source(COMPRESSED_TENSORS, MXFP4, 32)
+            return Source(COMPRESSED_TENSORS, Scheme(MXFP4, 32))
         if self._is_nvfp4_format(weights):
-            return Source(COMPRESSED_TENSORS, NVFP4, 16, input_scales=scheme.get("input_activations") is not None)
+            return Source(
+                COMPRESSED_TENSORS, Scheme(NVFP4, 16), input_scales=scheme.get("input_activations") is not None
+            )
         _check_bits(weights.num_bits)
         if scheme["format"] != "pack-quantized" or not self._is_wNa16_group_channel(weights, None):
             raise UnsupportedError(f"they are {scheme['format']} with the strategy {weights.strategy}")
@@ -71,17 +76,17 @@ class TetradCompressedTensorsConfig(_Takeover, CompressedTensorsConfig):
         if weights.actorder in ("group", "dynamic"):
             raise UnsupportedError("their groups are shuffled (actorder)")
         group, fp16 = _group(weights.group_size), layer.params_dtype == torch.float16
-        return Source(COMPRESSED_TENSORS, INT4, group, not weights.symmetric, fp16)
+        return Source(COMPRESSED_TENSORS, Scheme(INT4, group, zeros=not weights.symmetric, fp16_scales=fp16))
 
 
 class TetradMxfp4Config(_Takeover, Mxfp4Config):
     def source(self, layer: Any, prefix: str) -> Source:
-        return Source(PLAIN, MXFP4, 32)
+        return Source(PLAIN, Scheme(MXFP4, 32))
 
 
 class TetradGptOssConfig(_Takeover, GptOssMxfp4Config):
     def source(self, layer: Any, prefix: str) -> Source:
-        return Source(GPT_OSS, MXFP4, 32)
+        return Source(GPT_OSS, Scheme(MXFP4, 32))
 
 
 class TetradModelOptConfig(_Takeover, ModelOptNvFp4Config):
@@ -110,7 +115,7 @@ class TetradGptqConfig(_Takeover, AutoGPTQConfig):
         if not gptq_utils.get_dynamic_override(self, prefix, "sym", self.is_sym):
             raise UnsupportedError("they are asymmetric GPTQ, which vLLM does not load")
         group = gptq_utils.get_dynamic_override(self, prefix, "group_size", self.group_size)
-        return Source(GPTQ, INT4, _group(group), fp16_scales=True)
+        return Source(GPTQ, Scheme(INT4, _group(group), fp16_scales=True))
 
 
 class TetradAwqConfig(_Takeover, AutoAWQConfig):
@@ -119,7 +124,7 @@ class TetradAwqConfig(_Takeover, AutoAWQConfig):
             raise UnsupportedError(_NOT_QUANTIZED)
         if not self.zero_point or str(self.full_config.get("version", "gemm")).lower() != "gemm":
             raise UnsupportedError("they are not AWQ's 'gemm' version with zero points")
-        return Source(AWQ, INT4, _group(self.group_size), zeros=True, fp16_scales=True)
+        return Source(AWQ, Scheme(INT4, _group(self.group_size), zeros=True, fp16_scales=True))
 
 
 def _modelopt(config: Any, scale_encoding: str | None) -> Source:
@@ -129,7 +134,7 @@ def _modelopt(config: Any, scale_encoding: str | None) -> Source:
         raise UnsupportedError(f"their scales have the encoding {scale_encoding}")
     if config.moe_activation_override is not None:
         raise UnsupportedError("quantization_config asks for quantized activations")
-    return Source(MODELOPT, NVFP4, 16, input_scales=True)
+    return Source(MODELOPT, Scheme(NVFP4, 16), input_scales=True)
 
 
 def _check_bits(bits: Any) -> None:

@@ -7,15 +7,18 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe import modular_kernel, topk_weight_and_reduce
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 
-from tetrad.experts import Experts
+from tetrad.api.layer import LayerRunner
+from tetrad.backends.operations import LayerTensors
+from tetrad.specs.routing import Masked, TopK
 
 Shape = tuple[int, ...]
+_WORKSPACE_ELEMENT_BYTES = 2  # vLLM gives it the activations' type
 
 
-def quant_config(experts: Experts) -> Any:
+def quant_config(runner: LayerRunner, device: torch.device) -> Any:
     """Says that activations are not quantized. It is all that vLLM gives a kernel, so it also carries the runner."""
-    config = FusedMoEQuantConfig.make(weight_dtype=experts.format)
-    config.tetrad_runner, config.tetrad_device = experts._runner, experts.device
+    config = FusedMoEQuantConfig.make(weight_dtype=runner.layer.gate_up.scheme.format.name)
+    config.tetrad_runner, config.tetrad_device = runner, device
     return config
 
 
@@ -30,6 +33,11 @@ class TetradExperts(modular_kernel.FusedMoEExpertsModular):
     _supports_current_device = _supports_no_act_and_mul = _supports_batch_invariance = staticmethod(lambda: True)
     _supports_activation = _supports_quant_scheme = _supports_parallel_config = staticmethod(lambda *_: True)
 
+    @property
+    def runner(self) -> LayerRunner:
+        runner: LayerRunner = self.quant_config.tetrad_runner
+        return runner
+
     def finalize_weight_and_reduce_impl(self) -> Any:
         return topk_weight_and_reduce.TopKWeightAndReduceNoOP()
 
@@ -39,10 +47,8 @@ class TetradExperts(modular_kernel.FusedMoEExpertsModular):
 
     def workspace_shapes(self, m: int, n: int, k: int, top_k: int, *_: Any) -> tuple[Shape, Shape, Shape]:
         """Of workspace13, workspace2 and the output. The first may lie under the output, so only the second is used."""
-        return (0,), self._workspace_shape(m, top_k), (m, k)
-
-    def _workspace_shape(self, rows: int, top_k: int | None) -> Shape:
-        return (self.quant_config.tetrad_runner.workspace_bytes(self.quant_config.tetrad_device, rows, top_k) // 2,)
+        size = self.runner.workspace_bytes(self.quant_config.tetrad_device, m, top_k)
+        return (0,), (size // _WORKSPACE_ELEMENT_BYTES,), (m, k)
 
     def apply(
         self,
@@ -59,8 +65,8 @@ class TetradExperts(modular_kernel.FusedMoEExpertsModular):
         **_: Any,
     ) -> None:
         weights = torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights
-        run = self.quant_config.tetrad_runner
-        run(False, hidden_states, w1, w2, topk_ids, weights, expert_map, output, workspace=workspace2)
+        tensors = LayerTensors(hidden_states, w1, w2, workspace=workspace2)
+        self.runner.run(tensors, TopK(topk_ids, weights, expert_map), output)
 
 
 class TetradBatchedExperts(TetradExperts):
@@ -74,8 +80,8 @@ class TetradBatchedExperts(TetradExperts):
         return topk_weight_and_reduce.TopKWeightAndReduceDelegate()
 
     def workspace_shapes(self, m: int, n: int, k: int, top_k: int, *_: Any) -> tuple[Shape, Shape, Shape]:
-        experts = self.quant_config.tetrad_runner.layer.experts
-        return (0,), self._workspace_shape(experts * m, None), (experts, m, k)
+        size = self.runner.masked_workspace_bytes(self.quant_config.tetrad_device, m)
+        return (0,), (size // _WORKSPACE_ELEMENT_BYTES,), (self.runner.layer.experts, m, k)
 
     def apply(  # type: ignore[override]
         self,
@@ -88,4 +94,4 @@ class TetradBatchedExperts(TetradExperts):
         **_: Any,
     ) -> None:
         counts = expert_tokens_meta.expert_num_tokens[: w1.shape[0]]  # some dispatchers size it for all experts
-        self.quant_config.tetrad_runner(True, hidden_states, w1, w2, counts, None, None, output, workspace=workspace2)
+        self.runner.run(LayerTensors(hidden_states, w1, w2, workspace=workspace2), Masked(counts), output)

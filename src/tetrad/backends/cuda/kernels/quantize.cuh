@@ -1,6 +1,10 @@
 // The kernel that quantizes x to FP8 ahead of a GEMM: each row once, by one block.
+// TABLE_ORDER, from programs.py, says which order of columns the weights want.
 #pragma once
-#include "fp8_rows.cuh"
+#include "common/warp.cuh"
+#include "inputs/fp8.cuh"
+#include "ptx/global.cuh"
+#include "ptx/threads.cuh"
 
 constexpr int QUANTIZE_THREADS = 256;
 
@@ -16,7 +20,7 @@ struct QuantizeArgs {
   int after_plan;  // the previous kernel is a routing kernel, which this one may run beside
 };
 
-template <bool HALF>
+template <class Element>
 DEV void quantize_rows(const QuantizeArgs& args) {
   __shared__ u32 of_warp[QUANTIZE_THREADS / 32];
   if (!args.after_plan) wait_for_previous_kernel();
@@ -39,20 +43,23 @@ DEV void quantize_rows(const QuantizeArgs& args) {
       const uint2 codes = *(const uint2*)(x + column);
       auto pair = [&](int i) {
         const u32 values = widen_e4m3((i < 2 ? codes.x : codes.y) >> i % 2 * 16);
-        return round_pair<HALF>(widen<true>(values, 0) * scale, widen<true>(values, 1) * scale);
+        return round_pair<Element>(widen<F16>(values, 0) * scale, widen<F16>(values, 1) * scale);
       };
       return uint4{pair(0), pair(1), pair(2), pair(3)};
     };
-    if (args.x_scales) quantize_row<HALF, QUANTIZE_THREADS, 1>(out, args.k, scaled, largest_of_block);
-    else quantize_row<HALF, QUANTIZE_THREADS, 1>(out, args.k, plain, largest_of_block);
+    auto convert = [&](auto read) {
+      Fp8Input::convert_row<Element, TABLE_ORDER, QUANTIZE_THREADS, 1>(out, args.k, read, largest_of_block);
+    };
+    if (args.x_scales) convert(scaled);
+    else convert(plain);
   }
   if (blockIdx.x == 0) wait_for_previous_kernel();  // so that the GEMM, which waits for this kernel, also gets its plan
 }
 
 extern "C" __global__ void __launch_bounds__(QUANTIZE_THREADS, 5) quantize_bf16(const QuantizeArgs args) {
-  quantize_rows<false>(args);
+  quantize_rows<Bf16>(args);
 }
 
 extern "C" __global__ void __launch_bounds__(QUANTIZE_THREADS, 5) quantize_f16(const QuantizeArgs args) {
-  quantize_rows<true>(args);
+  quantize_rows<F16>(args);
 }

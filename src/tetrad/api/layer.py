@@ -1,0 +1,76 @@
+"""Calling a layer whose packed tensors belong to the caller: to `Experts`, or to an engine.
+
+    packed = pack_layer(weights, activation)                           # layer_weights.py
+    y = packed.runner.run(LayerTensors(x, packed.gate_up, packed.down), TopK(ids, router_weights))
+
+A runner holds no tensor. So its caller may copy the packed ones anywhere, move experts between devices by their rows,
+and lend one workspace to all its layers.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tetrad.api import arguments
+from tetrad.backends.operations import Layer, LayerTensors
+from tetrad.runtime import calls, choice, operators, prepare
+from tetrad.specs import checks
+from tetrad.specs.dtypes import FLOATS
+from tetrad.specs.limits import MAX_TOP_K
+from tetrad.specs.routing import LayerRouting, Masked
+
+
+class LayerRunner:
+    """x may have any of `dtypes`. `fp16_fault` says why the weights cannot be decoded to FP16, if they cannot."""
+
+    def __init__(self, layer: Layer, dtypes: arguments.Dtypes, fp16_fault: str | None = None) -> None:
+        if layer.input_kind.quantizes:  # the weights are then not decoded to x's type
+            fp16_fault = None
+        arguments.check_fp16(dtypes[0], fp16_fault)
+        self.layer, self.dtypes = layer, dtypes
+        text = operators.layer_to_text(layer)
+        self._operation = calls.Operation(
+            settings=repr((text, dtypes, fp16_fault)),  # a string is hashed only once
+            check=partial(_check, layer, dtypes, fp16_fault),
+            prepare=partial(prepare.layer, layer),
+            trace=partial(operators.trace_layer, text),
+        )
+
+    def run(self, tensors: LayerTensors, routing: LayerRouting, out: Tensor | None = None) -> Tensor:
+        """As `Experts.forward` for a TopK routing, and as `Experts.masked` for a Masked one."""
+        return calls.run(self._operation, tensors, routing, out)
+
+    def workspace_bytes(self, device: torch.device, tokens: int, top_k: int) -> int:
+        """Enough for any TopK call of up to this many tokens."""
+        return choice.backend(device, self.layer.input_kind).workspace_bytes(self.layer, tokens, top_k)
+
+    def masked_workspace_bytes(self, device: torch.device, capacity: int) -> int:
+        """Enough for any Masked call of up to this many rows for each expert."""
+        rows = self.layer.experts * capacity
+        return choice.backend(device, self.layer.input_kind).workspace_bytes(self.layer, rows, None)
+
+
+def _check(
+    layer: Layer,
+    dtypes: arguments.Dtypes,
+    fp16_fault: str | None,
+    tensors: LayerTensors,
+    routing: LayerRouting,
+    out: Tensor | None,
+) -> Tensor:
+    x, device = tensors.x, tensors.gate_up.device
+    for name, packed, layout in ("gate_up", tensors.gate_up, layer.gate_up), ("down", tensors.down, layer.down):
+        checks.tensor(name, packed, (torch.uint8,), (layer.experts, layout.expert_bytes), device)
+    if (tensors.input_columns is not None) != layer.gathered:
+        raise ValueError("input_columns must be given exactly if the layer was packed with them")
+    rows = (layer.experts, "capacity") if isinstance(routing, Masked) else ("tokens",)
+    arguments.check_x(tensors, layer.input_kind, dtypes, (*rows, layer.hidden), device)
+    arguments.check_fp16(x.dtype, fp16_fault)
+    if isinstance(routing, Masked):
+        arguments.check_masked(routing, x)
+    else:
+        arguments.check_topk_ids(routing.ids, routing.expert_map, x)
+        checks.integer("top_k, the width of topk_ids,", routing.ids.shape[1], 1, MAX_TOP_K)
+        checks.tensor("topk_weights", routing.weights, FLOATS, routing.ids.shape, device)
+    return arguments.checked_out(out, x, x.shape, dtypes)

@@ -1,0 +1,41 @@
+"""Which launcher serves which call."""
+
+import functools
+
+from torch import Tensor
+
+from tetrad.backends import padding
+from tetrad.backends.cuda.device import Gpu
+from tetrad.backends.cuda.launchers.align import AlignLauncher, AlignSizes
+from tetrad.backends.cuda.launchers.dense import DenseLauncher
+from tetrad.backends.cuda.launchers.gemm import RoutedGemmLauncher
+from tetrad.backends.cuda.launchers.layer import FusedLayerLauncher, LayerScratch
+from tetrad.backends.operations import Gemm, GemmLauncher, GemmTensors, Layer, LayerLauncher, LayerTensors
+from tetrad.specs.routing import Dense, GemmRouting, Indexed, LayerRouting
+
+_MAX_ALIGN_LAUNCHERS = 1024
+
+
+class CudaBackend:
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self._align_launcher = functools.lru_cache(_MAX_ALIGN_LAUNCHERS)(functools.partial(AlignLauncher, gpu))
+
+    def align(self, topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_m: int, out: Indexed) -> None:
+        tokens, top_k = topk_ids.shape
+        self._align_launcher(AlignSizes(tokens, top_k, topk_ids.dtype, experts, block_m))(topk_ids, expert_map, out)
+
+    def gemm(self, gemm: Gemm, tensors: GemmTensors, routing: GemmRouting, out: Tensor) -> GemmLauncher:
+        if padding.gemm_needs_copy(gemm):
+            return padding.padded_gemm(self, gemm, tensors, routing, out)
+        if isinstance(routing, Dense):
+            return DenseLauncher(self.gpu, gemm, tensors, out)
+        return RoutedGemmLauncher(self.gpu, gemm, tensors, routing, out)
+
+    def layer(self, layer: Layer, tensors: LayerTensors, routing: LayerRouting, out: Tensor) -> LayerLauncher:
+        if padding.layer_needs_copy(layer):
+            return padding.padded_layer(self, layer, tensors, routing, out)
+        return FusedLayerLauncher(self.gpu, padding.in_whole_vectors(layer), tensors, routing, out)
+
+    def workspace_bytes(self, layer: Layer, rows: int, top_k: int | None) -> int:
+        return LayerScratch(self.gpu.config, padding.in_whole_vectors(layer), rows, top_k).total

@@ -1,0 +1,108 @@
+// The main loops on mma.sync, which takes the tokens from registers too. A stage has two halves of 64 columns.
+#pragma once
+#include "mainloop/operands.cuh"
+
+// What a lane gives to load_matrices, for 32 columns of 8 tokens. XOR with 64 moves on to the next 32.
+DEV u32 swizzled_token_offset() {
+  const u32 token = threadIdx.x % 8;
+  return token * LINE_BYTES + (threadIdx.x % 32 / 8 ^ token) * 16;
+}
+
+// For 8 tokens. Each half of a stage is read from shared memory while the half before it is decoded and multiplied.
+template <class Decoder, bool SPLIT_IN_FOUR, class StoreTile>
+DEV void multiply_mma_narrow(Accumulators& acc, Ring& ring, int warpgroup, int split_k, int tile_stages, int stages,
+                             StoreTile store_tile) {
+  constexpr int WIDTH = 8;
+  const Operands<Decoder, WIDTH> mine(warpgroup, split_k);
+  const u32 swizzled = swizzled_token_offset();
+  struct { uint4 codes, tokens[2]; Decoder decoder; } held[2][2];  // [half][slab]; tokens by 32 columns
+
+  auto read = [&](int half) {
+#pragma unroll
+    for (int slab = 0; slab < 2; ++slab) {
+      const u32 of_slab = ring.address() + slab * SUBTILE_BYTES<typename Decoder::Format>;
+      const u32 tokens = ring.address() + mine.tokens[slab] + half * WIDTH * LINE_BYTES;
+      held[half][slab].codes = load_shared<16>(Decoder::codes_address(of_slab, mine.weights, half));
+      held[half][slab].decoder.load_scales_of_half(of_slab, mine.weights, half);
+#pragma unroll
+      for (int i = 0; i < (SPLIT_IN_FOUR || slab == 0 ? 2 : 0); ++i)
+        held[half][slab].tokens[i] = load_matrices(tokens + (swizzled ^ i * 64));
+    }
+  };
+  auto multiply_half = [&](int half) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int step = i / 2, slab = i % 2;
+      const uint4& tokens = held[half][SPLIT_IN_FOUR ? slab : 0].tokens[step / 2];
+      u32 a[4];
+      held[half][slab].decoder.decode_word(word(held[half][slab].codes, step), step, a);
+      mma<typename Decoder::Operand>(acc[slab], a, word(tokens, step % 2 * 2), word(tokens, step % 2 * 2 + 1));
+    }
+  };
+
+  clear<WIDTH>(acc);
+  ring.advance(stage_bytes(WIDTH, split_k));
+  barrier_wait(ring.full(), ring.parity());
+  read(0);
+  int done = 0;  // stages of this tile
+#pragma unroll 1
+  do {
+    read(1), multiply_half(0);
+    u64& finished = ring.empty();
+    ++done, --stages;
+    if (stages > 0) ring.advance(stage_bytes(WIDTH, split_k));  // reading the last stage again is harmless
+    barrier_wait(ring.full(), ring.parity());
+    read(0), multiply_half(1);
+    warp_arrive(finished, stages > 0);
+    if (done == tile_stages && stages > 0) store_tile(), clear<WIDTH>(acc), done = 0;
+  } while (stages > 0);
+}
+
+// For more, on chips without wgmma. Each decoded fragment meets all the tokens, so the reads need no head start.
+template <class Decoder, int WIDTH, class StoreTile>
+DEV void multiply_mma_wide(Accumulators& acc, Ring& ring, int warpgroup, int split_k, int tile_stages, int stages,
+                           StoreTile store_tile) {
+  const Operands<Decoder, WIDTH> mine(warpgroup, split_k);
+  const u32 swizzled = swizzled_token_offset();
+
+  clear<WIDTH>(acc);
+  int done = 0;  // stages of this tile
+#pragma unroll 1
+  do {
+    ring.advance(stage_bytes(WIDTH, split_k));
+    barrier_wait(ring.full(), ring.parity());
+#pragma unroll(WIDTH <= 32 ? 2 : 1)  // ptxas would start more of a whole stage at once than the registers hold
+    for (int half = 0; half < 2; ++half) {
+      Decoder decoders[2];  // both by slab
+      uint4 codes[2];
+#pragma unroll
+      for (int slab = 0; slab < 2; ++slab) {
+        const u32 of_slab = ring.address() + slab * SUBTILE_BYTES<typename Decoder::Format>;
+        decoders[slab].load_scales_of_half(of_slab, mine.weights, half);
+        codes[slab] = load_shared<16>(Decoder::codes_address(of_slab, mine.weights, half));
+      }
+#pragma unroll
+      for (int step = 0; step < 4; step += 2) {
+        u32 a[4][4];  // [step * 2 + slab]
+#pragma unroll
+        for (int i = 0; i < 4; ++i) decoders[i % 2].decode_word(word(codes[i % 2], step + i / 2), step + i / 2, a[i]);
+        const u32 at = ring.address() + half * WIDTH * LINE_BYTES + (swizzled ^ step * 32);
+#pragma unroll
+        for (int j = 0; j < WIDTH / 8; ++j) {
+          uint4 tokens[2];  // [slab]
+          tokens[0] = tokens[1] = load_matrices(at + mine.tokens[0] + j * 8 * LINE_BYTES);
+          if constexpr (MAY_SPLIT_IN_FOUR<WIDTH>) tokens[1] = load_matrices(at + mine.tokens[1] + j * 8 * LINE_BYTES);
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            const uint4& b = tokens[i % 2];
+            mma<typename Decoder::Operand>(acc[i % 2] + j * 4, a[i], word(b, i / 2 * 2), word(b, i / 2 * 2 + 1));
+          }
+        }
+      }
+    }
+    ++done, --stages;
+    warp_arrive(ring.empty(), stages > 0);
+    if (WIDTH <= STREAMED_WIDTH<Decoder> && done == tile_stages && stages > 0)
+      store_tile(), clear<WIDTH>(acc), done = 0;
+  } while (stages > 0);
+}

@@ -1,0 +1,104 @@
+"""The launches that several operations use. Each function sizes one, and leaves its addresses for a call to bind."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from tetrad.backends.cuda import arguments, programs
+from tetrad.backends.cuda.compiler import Program
+from tetrad.backends.cuda.config import Config
+from tetrad.backends.cuda.device import Gpu, Launch, LaunchShape
+from tetrad.formats.inputs import InputKind
+from tetrad.packing.layout import Layout
+from tetrad.specs.sizes import ceil_div, round_up
+
+ELEMENT_BYTES = 2  # of x and out, unless x comes in FP8
+_GEMM_THREADS = 384
+_QUANTIZE_THREADS = 256
+_QUANTIZE_BLOCKS_PER_SM = 16
+_MAX_THREADS = 1024
+# A block of the sort places 32 routes at a time, so more are faster, until their counting of all routes fills L2.
+_SORT_BLOCK_ROUTES, _MAX_SORT_BLOCKS = 256, 64
+
+
+def plan_bytes(config: Config, runs: int, slots: int) -> int:
+    """For that many runs of one expert. Each has at most one chunk that is not full."""
+    chunks = runs + slots // config.max_width
+    return ctypes.sizeof(arguments.Plan) + chunks * ctypes.sizeof(arguments.Chunk)
+
+
+def quantized_bytes(kind: InputKind, rows: int, columns: int) -> int:
+    return rows * kind.row_bytes(columns) if kind.quantizes else 0
+
+
+def routing_threads(items: int) -> int:
+    """One thread per item, in whole warps. Warps that have nothing to do would still slow the others down."""
+    return min(round_up(max(items, 1), 32), _MAX_THREADS)
+
+
+def sort_shape(routes: int, experts: int) -> LaunchShape:
+    blocks = min(max(ceil_div(routes, _SORT_BLOCK_ROUTES), 1), _MAX_SORT_BLOCKS)
+    return LaunchShape(blocks, routing_threads(max(experts, min(routes, _SORT_BLOCK_ROUTES), routes // 8)))
+
+
+def plan_masked(gpu: Gpu, routing: Program, experts: int, rows: int) -> Launch:
+    args = arguments.PlanMaskedArgs(experts=experts, capacity=rows // experts)
+    return gpu.device.prepare(routing, "plan_masked", LaunchShape(1, routing_threads(experts)), args)
+
+
+def quantize(
+    gpu: Gpu,
+    kind: InputKind,
+    weights: Layout,
+    x: Tensor,
+    x_scale: Tensor | None,
+    dtype: torch.dtype,
+    *,
+    runs: int,
+    after_plan: bool,
+) -> Launch:
+    """x's rows are `runs` equal runs, of which the masked form's counts say how much is live."""
+    rows, k = x.shape
+    args = arguments.QuantizeArgs(
+        x_stride=x.stride(0) * x.element_size(),
+        out_stride=kind.row_bytes(k),
+        k=k,
+        runs=runs,
+        capacity=rows // runs,
+        after_plan=after_plan,
+    )
+    if x_scale is not None:
+        args.x_scale_strides[:] = x_scale.stride() if x_scale.ndim == 3 else (0, *x_scale.stride())
+    blocks = runs * min(rows // runs, ceil_div(_QUANTIZE_BLOCKS_PER_SM * gpu.sms, runs))
+    program = programs.quantize(gpu.config, weights.scheme.order)
+    kernel = f"quantize_{programs.ELEMENTS[dtype]}"
+    return gpu.device.prepare(program, kernel, LaunchShape(blocks, _QUANTIZE_THREADS), args)
+
+
+def bind_input(quantizer: Launch | None, x: Tensor, x_scale: Tensor | None, counts: int, quantized_x: int) -> int:
+    """Returns where the GEMM finds its rows."""
+    if quantizer is None:
+        return x.data_ptr()
+    args = quantizer.arguments
+    args.x, args.out, args.counts = x.data_ptr(), quantized_x, counts
+    args.x_scales = 0 if x_scale is None else x_scale.data_ptr()
+    return quantized_x
+
+
+def gemm_sizes(weights: Layout, kind: InputKind, *, x_stride: int, out_stride: int, top_k: int) -> ctypes.Structure:
+    """Strides count elements. Quantized rows have one of their own."""
+    return arguments.Gemm(
+        expert_bytes=weights.expert_bytes,
+        x_stride=kind.row_bytes(weights.k) if kind.quantizes else x_stride * ELEMENT_BYTES,
+        out_stride=out_stride * ELEMENT_BYTES,
+        n=weights.n,
+        k=weights.k,
+        top_k=top_k,
+        bias_offset=weights.bias_start - weights.section_bytes.body if weights.has_bias else 0,
+    )
+
+
+def gemm_kernel(gpu: Gpu, program: Program, args: ctypes.Structure, blocks: int, cluster: int = 1) -> Launch:
+    shape = LaunchShape(blocks, _GEMM_THREADS, gpu.config.shared_kib * 1024, cluster)
+    return gpu.device.prepare(program, program.name, shape, args)

@@ -1,0 +1,116 @@
+"""The operations. Each is the plainest statement of what the kernels compute."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tetrad.backends.operations import Gemm, GemmLauncher, GemmTensors, Layer, LayerLauncher, LayerTensors
+from tetrad.backends.reference import routing as forms
+from tetrad.formats.inputs.base import InputKind
+from tetrad.formats.inputs.fp8 import in_16_bits
+from tetrad.formats.slices import Part, parts
+from tetrad.packing import packer
+from tetrad.packing.layout import Layout
+from tetrad.specs.routing import Dense, GemmRouting, Indexed, LayerRouting, Masked
+from tetrad.specs.sizes import ceil_div
+
+_LARGEST_SCALE_IN_FP32 = 2.0**125  # no FP4 value overflows under it, and INT4's scales are smaller
+
+
+class ReferenceBackend:
+    @torch.no_grad()
+    def align(self, topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_m: int, out: Indexed) -> None:
+        out.sorted_ids.fill_(topk_ids.numel())
+        out.expert_ids.fill_(-1)
+        block = 0
+        for expert, routes in forms.routes_by_expert(forms.of_top_k(topk_ids, expert_map, experts), experts):
+            blocks = ceil_div(len(routes), block_m)
+            out.sorted_ids[block * block_m :][: len(routes)] = routes
+            out.expert_ids[block : block + blocks] = expert
+            block += blocks
+        out.num_tokens_padded.fill_(block * block_m)
+
+    def gemm(self, gemm: Gemm, tensors: GemmTensors, routing: GemmRouting, out: Tensor) -> GemmLauncher:
+        return functools.partial(_run_gemm, gemm)
+
+    def layer(self, layer: Layer, tensors: LayerTensors, routing: LayerRouting, out: Tensor) -> LayerLauncher:
+        return functools.partial(_run_layer, layer)
+
+    def workspace_bytes(self, layer: Layer, rows: int, top_k: int | None) -> int:
+        return 0
+
+
+class _Weights(NamedTuple):
+    """Those of one GEMM, and how they are multiplied."""
+
+    data: Tensor
+    layout: Layout
+    input_kind: InputKind
+    batch_invariant: bool
+
+    def as_input(self, x: Tensor) -> Tensor:
+        return self.input_kind.row_values(x, self.layout.sections(self.data).input_scale[0])
+
+    def multiply(self, rows: Tensor, expert: int) -> Tensor:
+        layout, format, products = self.layout, self.layout.scheme.format, []
+        for part in parts(1, layout.n, layout.k):
+            encoded = packer.read(layout, self.data, Part(slice(expert, expert + 1), part.rows))
+            # A library's order of summation depends on the batch. In float64 these sums of short products are exact or
+            # very nearly so, and the order no longer shows in 16 bits.
+            in_float64 = self.batch_invariant or format.scale_values(encoded.scales).max() > _LARGEST_SCALE_IN_FP32
+            values = format.dequantize(encoded, torch.float64 if in_float64 else torch.float32)
+            values = self.input_kind.weight_values(layout.scheme, values, encoded.scales)
+            with torch.autocast(rows.device.type, enabled=False):
+                products.append(rows.to(values.dtype) @ values[0].T)
+        y, sections = torch.cat(products, dim=1), layout.sections(self.data)
+        if format.has_global_scale:
+            y *= sections.global_scales[expert, 0].repeat(ceil_div(layout.n, 2))[: layout.n]
+        return y + sections.bias[expert] if layout.has_bias else y
+
+
+@torch.no_grad()
+def _run_gemm(gemm: Gemm, tensors: GemmTensors, routing: GemmRouting, out: Tensor) -> None:
+    weights = _Weights(tensors.weights, gemm.weights, gemm.input_kind, gemm.batch_invariant)
+    rows = weights.as_input(in_16_bits(tensors.x, tensors.x_scale, out.dtype).reshape(-1, gemm.weights.k))
+    out = out.view(-1, gemm.weights.n)
+    if isinstance(routing, Dense):
+        y = weights.multiply(rows, 0)
+        out.copy_(y if tensors.bias is None else y + tensors.bias)
+        return
+    if isinstance(routing, Indexed):
+        route_experts = forms.of_indexed(routing, gemm.block_m, len(out))
+    elif isinstance(routing, Masked):
+        route_experts = forms.of_masked(routing, len(out))
+    else:
+        route_experts = routing.m_indices
+    for expert, routes in forms.routes_by_expert(route_experts, gemm.experts):
+        out[routes] = weights.multiply(rows[routes // gemm.top_k], expert).to(out.dtype)
+
+
+@torch.no_grad()
+def _run_layer(layer: Layer, tensors: LayerTensors, routing: LayerRouting, out: Tensor) -> None:
+    gate_up = _Weights(tensors.gate_up, layer.gate_up, layer.input_kind, layer.batch_invariant)
+    down = _Weights(tensors.down, layer.down, layer.input_kind, layer.batch_invariant)
+    rows = gate_up.as_input(in_16_bits(tensors.x, tensors.x_scale, out.dtype).flatten(0, -2))
+    out = out.flatten(0, -2)
+
+    def run_routes(route_experts: Tensor, results: Tensor) -> None:
+        routes_per_row = len(results) // len(rows)
+        for expert, routes in forms.routes_by_expert(route_experts, layer.experts):
+            intermediate = layer.activation.apply(gate_up.multiply(rows[routes // routes_per_row], expert))
+            results[routes] = down.multiply(down.as_input(intermediate.to(out.dtype)), expert).to(out.dtype)
+
+    if isinstance(routing, Masked):
+        run_routes(forms.of_masked(routing, len(out)), out)
+        return
+    tokens, top_k = routing.ids.shape
+    route_experts = forms.of_top_k(routing.ids, routing.expert_map, layer.experts)
+    results = out.new_zeros(tokens, top_k, layer.hidden)
+    run_routes(route_experts, results.flatten(0, 1))
+    router_weights = torch.where(route_experts.view(tokens, top_k) >= 0, routing.weights, 0)
+    total = torch.zeros_like(out, dtype=torch.float32)
+    for slot in range(top_k):
+        total += results[:, slot] * router_weights[:, slot, None]
+    out.copy_(total)

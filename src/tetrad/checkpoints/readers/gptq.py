@@ -1,0 +1,58 @@
+"""GPTQ, AutoRound and AWQ. They share their tensors' names, and differ in the axis along which codes are packed."""
+
+import torch
+from torch import Tensor
+
+from tetrad.checkpoints.readers import matrices
+from tetrad.checkpoints.readers.matrices import Stored
+from tetrad.checkpoints.readers.module import RUNS, Module
+from tetrad.formats.bits import join_nibbles
+from tetrad.formats.int4 import INT4
+from tetrad.specs.sizes import ceil_div
+
+_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word keeps each of its outputs
+
+
+def read(module: Module) -> Stored:
+    settings = module.settings
+    for key in "version", "format", "checkpoint_format":
+        if str(settings.get(key)).lower() in ("gemv", "gemv_fast", "llm-awq", "marlin", "bitblas"):
+            module.refuse("qweight", f"has the unsupported {key} {settings[key]!r}; use a 'gptq' or 'gemm' copy")
+    scales = module.tensor("scales", INT4.scale_dtypes, (None, None))
+    words, zero_words = (module.tensor(suffix, (torch.int32,), (None, None)) for suffix in ("qweight", "qzeros"))
+    groups, n = scales.shape
+    if zero_words.shape[1] != ceil_div(n, 8):
+        module.refuse("qweight", f"has {zero_words.shape[1] * 32 / n:g} bits per value, going by its qzeros. {RUNS}")
+    module.check_stated("qweight", "bits", 4)
+    module.tensor("qzeros", shape=(groups, None))
+    if words.shape[1] * 8 == n:
+        if len(words) % 2:
+            module.refuse("qweight", f"has an odd number of inputs, {len(words)}, which Tetrad does not run")
+        codes, zeros = awq_codes(words), awq_rows(zero_words)
+    else:
+        codes = gptq_codes(module.tensor("qweight", shape=(None, n)))
+        # Version 1 subtracts from the whole word, so a zero point of 0 borrows from its neighbour.
+        zeros = matrices.nibbles(zero_words + 0x11111111 if _is_version_1(module) else zero_words)[:, :n].T
+    return matrices.int4(module, codes, "scales", scales.T, zeros, "g_idx")
+
+
+def gptq_codes(words: Tensor) -> Tensor:
+    """int32 [..., K / 8, N] -> [..., N, K / 2]."""
+    return matrices.word_bytes(words.mT)
+
+
+def awq_codes(words: Tensor) -> Tensor:
+    """int32 [..., K, N / 8] -> [..., N, K / 2]."""
+    return join_nibbles(awq_rows(words))
+
+
+def awq_rows(words: Tensor) -> Tensor:
+    """int32 [..., C, N / 8] -> nibbles [..., N, C]."""
+    return matrices.nibbles(words).unflatten(-1, (-1, 8))[..., _AWQ_NIBBLES].flatten(-2).mT
+
+
+def _is_version_1(module: Module) -> bool:
+    settings = module.settings
+    if "round" in str(settings.get("quant_method")):
+        return "auto_gptq" in str(settings.get("packing_format") or settings.get("backend") or "auto_gptq")
+    return str(settings.get("checkpoint_format") or settings.get("format")).lower() != "gptq_v2"

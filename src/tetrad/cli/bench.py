@@ -1,0 +1,161 @@
+"""`tetrad bench`: picks the cases, shows progress, prints and saves the rows."""
+
+import argparse
+import dataclasses
+import functools
+import json
+from collections.abc import Callable
+from importlib import metadata, util
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from tetrad.bench import cases, costs, timing
+from tetrad.bench.runner import Row, Runner
+from tetrad.bench.workloads import Model, random_model
+from tetrad.checkpoints import architectures
+from tetrad.checkpoints.layers import read_layer
+from tetrad.checkpoints.storage import open_checkpoint
+from tetrad.checkpoints.storage.checkpoint import setting
+from tetrad.formats import catalog, inputs
+from tetrad.formats.weight import format_of
+from tetrad.runtime import choice
+from tetrad.specs.chips import Target, chip, default_device
+from tetrad.specs.version import VERSION
+
+HELP = "check and time a layer on this machine"
+_SUITES = [*cases.SUITES, "costs", "quantizing"]
+_Job = tuple[Callable[[], Model], list[cases.Case]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", nargs="?", help="a folder, file or hub id (default: a seeded Kimi-shaped layer)")
+    parser.add_argument("--layer", type=int, help="the checkpoint's layer (default: its first expert layer)")
+    parser.add_argument("--ep", type=int, default=1, metavar="N", help="take the first of N expert-parallel ranks")
+    parser.add_argument("--tp", type=int, default=1, metavar="N", help="take the first of N tensor-parallel ranks")
+    parser.add_argument("--quantize", choices=catalog.FORMATS, help="for a checkpoint that is not quantized")
+    parser.add_argument("--input-format", choices=inputs.NAMES, help="quantize the activations too")
+    parser.add_argument("--backend", metavar="NAME", help="as TETRAD_BACKEND: wgmma, mma, triton or pytorch")
+    parser.add_argument(
+        "--suite",
+        action="append",
+        choices=[*_SUITES, "all"],
+        help="the cases of the docs' tables, for a GPU; may be repeated",
+    )
+    parser.add_argument("--only", metavar="TEXT", default="", help="only the cases whose name holds TEXT")
+    parser.add_argument("--against", choices=["humming"], help="also time humming-kernels")
+    parser.add_argument("--burst", action="store_true", help="short runs, which stay under a GPU's power limit")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save the rows")
+
+
+def run(args: argparse.Namespace) -> None:
+    with choice.forcing(args.backend):
+        _run(args)
+
+
+def _run(args: argparse.Namespace) -> None:
+    device = default_device()
+    target, method = Target.of(device), timing.BURST if args.burst or device.type == "cpu" else timing.SUSTAINED
+    suites = _SUITES if "all" in (args.suite or []) else list(dict.fromkeys(args.suite or []))
+    _check(args, suites, device)
+    jobs = _checkpoint_jobs(args, device) if args.checkpoint else _seeded_jobs(suites, args.input_format, device)
+    jobs = [(make, kept) for make, listed in jobs if (kept := [case for case in listed if args.only in case.label])]
+    if not jobs and set(suites) <= set(cases.SUITES):
+        raise ValueError(f"--only {args.only!r} matches no case")
+
+    backend = choice.choose(target, inputs.kind_named(args.input_format)).name
+    print(f"{target.name}, {backend} backend, {method.name} timing", flush=True)
+    runner = Runner(device, method, args.against)
+    print(f"Dense matrix multiplication: {runner.floors.dense_tflops:.4g} TFLOP/s\n")
+    versions = {"tetrad": VERSION, "torch": torch.__version__}
+    if args.against:
+        versions["humming"] = metadata.version("humming-kernels")
+    report: dict[str, Any] = {"device": target.name, "backend": backend, "versions": versions, "rows": []}
+    report |= {"method": dataclasses.asdict(method), "dense_tflops": runner.floors.dense_tflops}
+    report["fp8_tflops"] = runner.floors.fp8_tflops
+
+    def save(**results: Any) -> None:
+        """At once, so that a run that is killed keeps what it has measured."""
+        report.update(results)
+        if args.json:
+            args.json.write_text(json.dumps(report, indent=1) + "\n")
+
+    labels = [case.label for _, listed in jobs for case in listed]
+    width = max(map(len, labels), default=4)
+    rival = f"{'humming us':>22}{'speed-up':>10}" if args.against else ""
+    if labels:
+        print(f"{'case':<{width}}{'error':>9}{'us':>22}{'GB/s':>10}{'TFLOP/s':>10}{'of floor':>10}{rival}", flush=True)
+    with tqdm(total=len(labels), desc="checking and timing", unit="case", leave=False, disable=None) as progress:
+        for make_model, listed in jobs:
+            for row in runner.run(make_model(), listed):
+                save(rows=[*report["rows"], dataclasses.asdict(row)])
+                progress.write(_line(row, width))
+                progress.update()
+    if labels:
+        print(f"\nAll {len(labels)} cases passed: each was checked against float64. Two times are gate_up / down.")
+    if "costs" in suites:
+        save(costs=costs.measure(device))
+        print(*(f"{name}: {value:.4g}" for name, value in report["costs"].items()), sep="\n")
+    if "quantizing" in suites:
+        from tetrad.bench import quantizing
+
+        save(quantizing=quantizing.measure(device, method, runner.floors))
+        for format, each in report["quantizing"].items():
+            once = f"{each['us']:.1f} us, {each['bytes'] / each['us'] / 1e3:.0f} GB/s"
+            print(f"quantizing to {format}: {once}; once per route, {each['per_route_us']:.1f} us")
+
+
+def _check(args: argparse.Namespace, suites: list[str], device: torch.device) -> None:
+    if suites and (args.checkpoint or args.input_format):
+        raise ValueError("--suite has its own cases, so it cannot be combined with a checkpoint or --input-format")
+    if not args.checkpoint and (args.layer is not None or args.ep != 1 or args.tp != 1 or args.quantize):
+        raise ValueError("--layer, --ep, --tp and --quantize need a checkpoint")
+    if device.type != "cuda" and (suites or args.against):
+        raise ValueError(f"{'--suite' if suites else '--against humming'} needs a GPU, and PyTorch finds none")
+    if args.against and not util.find_spec("humming"):
+        raise ValueError("--against humming needs the package humming-kernels")
+    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
+        raise ValueError(f"--json {args.json} must name a file in a folder that exists")
+
+
+def _seeded_jobs(suites: list[str], input_format: str | None, device: torch.device) -> list[_Job]:
+    """By default INT4, and then each format in which the chip multiplies FP4 by FP4."""
+    on_gpu, native = device.type == "cuda", chip(Target.of(device).arch).fp4_formats
+    base = cases.EP8 if on_gpu else cases.SMALL
+    shapes = [base, *(cases.in_fp4(base, format) for format in native)]
+    if input_format:
+        shapes = [cases.in_fp8(base) if input_format == inputs.FP8_INPUT.name else cases.in_fp4(base, input_format)]
+    quick = [case for shape in shapes for case in cases.quick(shape, on_gpu)]
+    by_shape: dict[cases.Shape, list[cases.Case]] = {}
+    for case in dict.fromkeys(case for suite in suites for case in cases.SUITES.get(suite, [])) if suites else quick:
+        by_shape.setdefault(case.shape, []).append(case)
+    return [(functools.partial(random_model, shape, device), listed) for shape, listed in by_shape.items()]
+
+
+def _checkpoint_jobs(args: argparse.Namespace, device: torch.device) -> list[_Job]:
+    checkpoint = open_checkpoint(args.checkpoint)
+    layer = architectures.expert_layers(checkpoint)[0] if args.layer is None else args.layer
+    options = read_layer(checkpoint, layer, (0, args.ep), (0, args.tp), args.quantize)
+    options.pop("expert_map", None)  # the cases route to local experts only
+    gate, up, down = (w and w.to(device) for w in map(options.pop, ("gate", "up", "down")))
+    experts, hidden, intermediate = down.shape
+    top_k = min(setting(checkpoint.config, "num_experts_per_tok") or 8, experts)
+    shape = cases.Shape(
+        f"{Path(args.checkpoint).name} #{layer}", experts, hidden, intermediate, top_k, input_format=args.input_format
+    )
+    catalog.check_meets(shape.input_kind, format_of(up), "the checkpoint")
+    model = Model(shape, gate, up, down, options)
+    return [(lambda: model, cases.quick(shape, device.type == "cuda"))]
+
+
+def _line(row: Row, width: int) -> str:
+    def times(name: str) -> str:
+        return f" {' / '.join(f'{us:.1f}' for us in row.us[name]):>21}"
+
+    us = sum(row.us["tetrad"])
+    rates = f" {row.bytes / us / 1e3:>9.4g}{row.flops / us / 1e6:>10.3g}{row.floor_us / us:>10.0%}"
+    rival = f"{times('humming')}{sum(row.us['humming']) / us:>9.2f}x" if "humming" in row.us else ""
+    others = "".join(f"  {name} {sum(each):.1f}" for name, each in row.us.items() if name not in ("tetrad", "humming"))
+    return f"{row.case:<{width}}{row.error['tetrad']:>9.1e}{times('tetrad')}{rates}{rival}{others}"

@@ -1,0 +1,158 @@
+"""Quantized weights as checkpoints store them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from tetrad.formats.base import Encoded, Format
+from tetrad.formats.catalog import FORMATS, format_named
+from tetrad.formats.slices import Part, parts, stacked
+from tetrad.specs import checks
+from tetrad.specs.dtypes import FLOATS
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedWeight:
+    """A stack of 4-bit matrices [E, N, K], or one matrix [N, K].
+
+    Attributes:
+        codes: uint8 [E, N, K / 2]; the low nibble is the even column.
+        scales: [E, N, K / group]. The group size follows from the shapes.
+        format: one of
+            "int4": (code - zero) * scale. Scales are BF16 or FP16, per 32, 64 or 128 columns or per row.
+            "mxfp4": fp4 * 2^(byte - 127). Scales are uint8, per 32 columns.
+            "nvfp4": fp4 * scale * global_scale. Scales are float8_e4m3fn, per 16 columns.
+        zeros: for "int4", uint8 shaped like `scales`; 8 if absent.
+        global_scale: for "nvfp4", FP32 [E]; one number for one matrix.
+        input_scale: for "nvfp4", shaped like `global_scale`: the calibrated global scale of each expert's input, if
+            there is one. Only `input_format` uses it. An entry that is not positive and finite means none.
+    """
+
+    codes: Tensor = field(repr=False)
+    scales: Tensor = field(repr=False)
+    format: str
+    zeros: Tensor | None = None
+    global_scale: Tensor | None = None
+    input_scale: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        format = format_named(self.format)
+        checks.tensor("codes", self.codes, (torch.uint8,))
+        _check_matrix("codes", self.codes)
+        checks.tensor("scales", self.scales, format.scale_dtypes, (*self.codes.shape[:-1], "K / group"), self.device)
+        k, groups = self.shape[-1], self.scales.shape[-1]
+        if not groups or not format.allows_group(k / groups, k):
+            raise ValueError(
+                f"scales has {groups} columns for the {k} values in a row of codes, but {format.describe_groups()}"
+            )
+        if self.zeros is not None:
+            if format.default_zero is None:
+                raise ValueError(f"zeros must be None for format {self.format!r}")
+            checks.tensor("zeros", self.zeros, (torch.uint8,), self.scales.shape, self.device)
+        if format.has_global_scale and self.global_scale is None:
+            raise ValueError(f"global_scale must be given for format {self.format!r}")
+        for name, value in ("global_scale", self.global_scale), ("input_scale", self.input_scale):
+            if value is None:
+                continue
+            if not format.has_global_scale:
+                raise ValueError(f"{name} must be None for format {self.format!r}")
+            scalar = self.codes.ndim == 2 and getattr(value, "ndim", None) == 0
+            checks.tensor(name, value, (torch.float32,), () if scalar else (len(stacked(self.codes)),), self.device)
+
+    def __repr__(self) -> str:
+        return f"QuantizedWeight({self.format}, shape={list(self.shape)}, device={self.device})"
+
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of the values."""
+        return torch.Size((*self.codes.shape[:-1], self.codes.shape[-1] * 2))
+
+    @property
+    def group_size(self) -> int:
+        return self.shape[-1] // self.scales.shape[-1]
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    def to(self, device: torch.device | str | int) -> "QuantizedWeight":
+        def moved(tensor: Tensor | None) -> Tensor | None:
+            return None if tensor is None else tensor.to(target)
+
+        target = torch.device(device)
+        return QuantizedWeight(
+            self.codes.to(target),
+            self.scales.to(target),
+            self.format,
+            moved(self.zeros),
+            moved(self.global_scale),
+            moved(self.input_scale),
+        )
+
+    def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        """The values, computed in FP32 or float64 and rounded to `dtype`. Only a global scale is inexact in FP32."""
+        if dtype not in FLOATS:
+            raise TypeError(f"dtype must be one of {', '.join(map(str, FLOATS))}; got {dtype}")
+        values = torch.empty(self.shape, dtype=dtype, device=self.device)
+        for part in parts(*stacked(values).shape):
+            exact = format_of(self).dequantize(rows_of(self, part), torch.promote_types(dtype, torch.float32))
+            if self.global_scale is not None:
+                exact *= self.global_scale.reshape(-1, 1, 1)[part.experts]
+            stacked(values)[part] = exact
+        return values
+
+
+@torch.no_grad()
+def quantize(weight: Tensor, format: str, group_size: int | None = None) -> QuantizedWeight:
+    """Round a floating-point [E, N, K] or [N, K] to the nearest 4-bit values. K must be a whole number of groups.
+
+    For "int4", `group_size` is 32 (the default), 64, 128, or K or -1 for a whole row. It has no zero points.
+    """
+    target = format_named(format)
+    checks.tensor("weight", weight, FLOATS)
+    _check_matrix("weight", weight)
+    *leading, k = weight.shape
+    group = target.group_sizes[0] if group_size is None else k if group_size == -1 else group_size
+    if not isinstance(group, int) or not target.allows_group(group, k):
+        raise ValueError(f"group_size {group_size!r} is not supported: {target.describe_groups()}")
+    if k % group or k % 2:
+        raise ValueError(f"weight has K = {k} columns, which is not a whole number of groups of {max(group, 2)}")
+    stack, exact = stacked(weight), torch.promote_types(weight.dtype, torch.float32)
+    largest = torch.maximum(stack.amax((1, 2)), -stack.amin((1, 2))).float()
+    if not (finite := largest.isfinite()).all():
+        raise ValueError(f"weight holds a NaN or an infinity, in expert {finite.tolist().index(False)}")
+
+    global_scale = target.choose_global_scale(largest)
+    codes = weight.new_empty((*leading, k // 2), dtype=torch.uint8)
+    scales = weight.new_empty((*leading, k // group), dtype=target.scale_dtypes[0])
+    for part in parts(*stack.shape):
+        values = stack[part].to(exact)
+        if global_scale is not None:
+            values = values / global_scale[part.experts, None, None]
+        rows = target.quantize(values, group)
+        stacked(codes)[part], stacked(scales)[part] = rows.codes, rows.scales
+    return QuantizedWeight(codes, scales, format, global_scale=global_scale)
+
+
+def format_of(w: QuantizedWeight) -> Format:
+    return FORMATS[w.format]
+
+
+def rows_of(w: QuantizedWeight, part: Part) -> Encoded:
+    zeros = None if w.zeros is None else stacked(w.zeros)[part]
+    return Encoded(stacked(w.codes)[part], stacked(w.scales)[part], zeros)
+
+
+def shared_input_scale(weights: Iterable[QuantizedWeight]) -> float:
+    """The one for an input that meets all of these, or 0. It is the largest, under which none of theirs is clipped."""
+    given = (w.input_scale.nan_to_num(0, 0, 0) for w in weights if w.input_scale is not None)
+    return max([0.0, *(float(scales.max()) for scales in given)])
+
+
+def _check_matrix(name: str, value: Tensor) -> None:
+    if value.ndim not in (2, 3) or value.numel() == 0:
+        raise ValueError(
+            f"{name} must be a matrix or a stack of matrices, and not empty; got shape {list(value.shape)}"
+        )

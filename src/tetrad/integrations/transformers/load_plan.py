@@ -1,0 +1,179 @@
+"""Which of a checkpoint's tensors Tetrad packs, for which modules, and which are left to transformers."""
+
+import functools
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from tetrad.checkpoints import architectures, shares
+from tetrad.checkpoints.readers import projections
+from tetrad.checkpoints.readers.module import Module, Settings
+from tetrad.checkpoints.storage import Checkpoint
+from tetrad.formats import weight as weights
+from tetrad.formats.mxfp4 import MXFP4
+from tetrad.integrations.transformers import stock
+from tetrad.specs.dtypes import FLOATS
+from tetrad.specs.sizes import ceil_div
+
+_QUANTIZED_EXPERTS = re.compile(r"[._](weight_packed|qweight|blocks|scales?|scale_inv)$")
+_FP8_SCALES = "weight_scale_inv", "weight_scale", "scale"
+
+
+class _Part:
+    """Some of a checkpoint's tensors."""
+
+    def __init__(self, whole: Checkpoint, names: Collection[str]) -> None:
+        self.source, self.config, self.names = whole.source, whole.config, names
+        self.shape, self.block_type, self.tensor = whole.shape, whole.block_type, whole.tensor
+
+
+class LoadPlan:
+    """Made from an empty model, so that a checkpoint which does not fit is refused before anything is loaded.
+
+    Attributes:
+        experts: by module name, a function that reads the arguments of `Experts`.
+        linears: by module name, where the matrix is.
+        to_quantize: the names of the experts modules that transformers reads and Tetrad then rounds.
+        tensors: the state dict for transformers. Its values are mapped from the files.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        model: Any,
+        key_mapping: dict[str, str] | None,
+        dtype: torch.dtype,
+        quantize: str | None,
+        group_size: int | None,
+    ) -> None:
+        self._checkpoint, self._model, self._settings = checkpoint, model, Settings(checkpoint)
+        self._conversions = get_model_conversion_mapping(model, key_mapping)
+        self._state = model.state_dict()
+        self.experts: dict[str, Callable[[], dict[str, Any]]] = {}
+        self.linears: dict[str, Module] = {}
+        projections.check_settings(Module(checkpoint, self._settings, ""))
+        modules = {name: module for name, module in model.named_modules() if stock.is_experts(module)}
+        if not modules:
+            raise ValueError(f"{type(model).__name__} has no routed experts that use transformers' experts interface")
+        packed = self._find_experts(modules)
+        self.tensors = {name: checkpoint.tensor(name) for name in checkpoint.names if name not in packed}
+        self._find_linears(dtype)
+        plain = [name for name in modules if name not in self.experts]
+        self.to_quantize = plain if quantize else []
+        if quantize and not plain:
+            raise ValueError(f"{checkpoint.source} is already quantized, and is never requantized; leave quantize= out")
+        if not quantize and not self.experts:
+            raise ValueError(
+                f"the experts of {checkpoint.source} are not quantized; "
+                "pass quantize='int4', 'mxfp4' or 'nvfp4' to round them while loading"
+            )
+        if plain and not quantize:
+            _warn(
+                plain, "are not quantized in the checkpoint, and keep transformers' kernels; quantize= packs them too"
+            )
+        for name in self.to_quantize:
+            for k in stock.sizes(modules[name])[1:]:
+                try:
+                    weights.quantize(torch.zeros(1, k), str(quantize), group_size)
+                except ValueError as error:
+                    raise ValueError(f"{name} cannot be quantized: {error}") from error
+
+    def _renamed(self, name: str) -> tuple[str, bool]:
+        """transformers' name for a tensor, and whether it would also rearrange its values."""
+        kinds = (
+            [each for each in self._conversions if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)
+        )
+        renamed, converter = rename_source_key(name, *kinds, self._model.base_model_prefix, self._state)
+        return (name, False) if renamed not in self._state and name in self._state else (renamed, converter is not None)
+
+    def _block(self, name: str) -> str:
+        """The decoder layer that a name lies in, without the base model's prefix."""
+        found = re.match(r".*?\b(layers|blocks)\.\d+\.", name)
+        return re.sub(rf"^({self._model.base_model_prefix}\.)*", "", found[0] if found else name)
+
+    def _find_experts(self, modules: dict[str, nn.Module]) -> set[str]:
+        """Returns their tensors' names. It goes by layer, because writers differ in what they call the rest."""
+        groups: defaultdict[tuple[str, int], dict[str, None]] = defaultdict(dict)
+        for found in architectures.search(self._checkpoint):
+            groups[re.sub(r"(\d+\.)?\w+$", "", found.prefix), found.layer][found.name] = None
+        groups_in = {key: names for key, names in groups.items() if any(map(_QUANTIZED_EXPERTS.search, names))}
+        for (_, layer), names in groups_in.items():
+            block, start = self._block(self._renamed(next(iter(names)))[0]), 0
+            own = {name: module for name, module in modules.items() if self._block(name) == block}
+            if not own:  # a layer that this class leaves out, such as a multi-token prediction head
+                continue
+            sources = architectures.find_layer(_Part(self._checkpoint, names), layer)
+            if len(sources["up"]) != (count := sum(stock.sizes(module)[0] for module in own.values())):
+                raise ValueError(
+                    f"the model has {count} experts in {block[:-1]}, but the checkpoint has {len(sources['up'])}"
+                )
+            for name, module in own.items():  # several, in a model that has experts for text and for vision
+                chosen = slice(start, start := start + stock.sizes(module)[0])
+                self.experts[name] = functools.partial(_read, {role: each[chosen] for role, each in sources.items()})
+        return {name for names in groups_in.values() for name in names}
+
+    def _find_linears(self, dtype: torch.dtype) -> None:
+        by_module = defaultdict(list)
+        for name in self.tensors:
+            by_module[name.rpartition(".")[0]].append(name)
+        expanded, fp8, tied = [], [], self._model.all_tied_weights_keys
+        for prefix, names in by_module.items():
+            module, weight = Module(self._checkpoint, self._settings, prefix), self.tensors.get(f"{prefix}.weight")
+            coded = weight is not None and weight.dtype not in FLOATS and weight.element_size() == 1
+            if not (coded or module.has("weight_packed") or module.has("qweight")):
+                continue
+            target, rearranged = self._renamed(f"{prefix}.weight")
+            owner = self._model.get_submodule(target.rpartition(".")[0]) if target in self._state else None
+            bias = self.tensors.get(f"{prefix}.bias")
+            for name in names:
+                del self.tensors[name]
+            if owner is None:
+                continue
+            if weight is not None and weight.dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+                self.tensors[f"{prefix}.weight"] = _from_fp8(module).to(dtype)
+                fp8.append(prefix)
+            elif type(owner) is nn.Linear and not rearranged and target not in (*tied, *tied.values()):
+                self.linears[target.rpartition(".")[0]] = module
+                continue
+            else:
+                read = projections.read(module, None, None)
+                values = read.weight.dequantize(dtype)
+                self.tensors[f"{prefix}.weight"] = values if read.order is None else values[:, read.order.argsort()]
+                expanded.append(prefix)
+            if bias is not None:
+                self.tensors[f"{prefix}.bias"] = bias
+        if fp8:
+            _warn(fp8, f"are FP8, which Tetrad does not run, and are held as {dtype}")
+        if expanded:
+            _warn(expanded, f"are not plain linear layers in transformers, so they are held as {dtype}, not packed")
+
+
+def _read(sources: dict[str, list[Module]]) -> dict[str, Any]:
+    read = {role: [projections.read(each, None, None) for each in own] for role, own in sources.items()}
+    return shares.assemble(read, (0, 1))
+
+
+def _from_fp8(module: Module) -> Tensor:
+    """Its scales are for the whole matrix, for rows, or for blocks."""
+    values = module.tensor("weight", shape=(None, None)).float()
+    scales = module.tensor(suffix := next(filter(module.has, _FP8_SCALES), "weight_scale"))
+    scales = MXFP4.scale_values(scales) if scales.dtype == torch.uint8 else scales.float()
+    module.check_finite(suffix, scales := scales.reshape(len(scales) if scales.ndim else 1, -1))
+    stated = next(iter(module.settings.anywhere("weight_block_size")), None) or (0, 0)
+    for axis, (size, count) in enumerate(zip(values.shape, scales.shape, strict=True)):
+        block = stated[axis] if stated[axis] and ceil_div(size, stated[axis]) == count else size // count
+        if block != stated[axis] and block * count != size:
+            module.refuse(suffix, f"has a shape that fits no blocks of {list(values.shape)} values")
+        scales = scales.repeat_interleave(block, axis).narrow(axis, 0, size)
+    return values * scales
+
+
+def _warn(names: list[str], what: str) -> None:
+    warnings.warn(f"{len(names)} modules, such as {names[0]}, {what}.", RuntimeWarning, stacklevel=1)

@@ -1,0 +1,148 @@
+"""Moving values between quantized weights and packed bytes, a part at a time.
+
+One GEMM's weights are a list of projections: one matrix, or gate and up, whose rows then alternate.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tetrad.formats.base import WHOLE_ROW, Encoded, Scheme
+from tetrad.formats.catalog import check_meets
+from tetrad.formats.inputs.base import InputKind
+from tetrad.formats.slices import Part, parts, stacked
+from tetrad.formats.weight import QuantizedWeight, format_of, rows_of, shared_input_scale
+from tetrad.packing.layout import Layout
+from tetrad.packing.orders.permutation import PANEL_ROWS
+from tetrad.specs.limits import MAX_EXPERTS
+
+_LARGEST_GLOBAL_SCALE = 2.0**121  # kernels multiply it by 2^7, in FP32
+
+
+class Projection(NamedTuple):
+    name: str  # for errors
+    weight: QuantizedWeight
+    bias: Tensor | None = None
+
+
+def choose_scheme(projections: Sequence[Projection], input_kind: InputKind) -> Scheme:
+    """The one scheme that holds all of these exactly: scales are repeated, and zero points added, as needed."""
+    first, format = projections[0], format_of(projections[0].weight)
+    check_meets(input_kind, format, first.name)
+    for name, w, _ in projections:
+        if (w.format, w.scales.dtype) != (first.weight.format, first.weight.scales.dtype):
+            raise ValueError(
+                f"{name} is {w.format} with {w.scales.dtype} scales, but {first.name} is {first.weight.format} "
+                f"with {first.weight.scales.dtype} scales; a layer has one format"
+            )
+    weights = [each.weight for each in projections]
+    sizes = {w.group_size for w in weights}
+    group = math.gcd(max(format.group_sizes), *sizes)
+    if format.allows_whole_rows and all(w.scales.shape[-1] == 1 for w in weights):
+        if sizes != {group} or group not in format.group_sizes:
+            group = WHOLE_ROW
+    elif group not in format.group_sizes:
+        found = ", ".join(f"{each.name} {each.weight.group_size}" for each in projections)
+        unit = min(format.group_sizes)
+        raise ValueError(f"the group sizes ({found}) must all be multiples of {unit}, or all whole rows")
+    zeros = any(w.zeros is not None for w in weights)
+    fp16_scales = first.weight.scales.dtype == torch.float16
+    return input_kind.fastest_order(Scheme(format, group, zeros, fp16_scales))
+
+
+def layout_for(projections: Sequence[Projection], scheme: Scheme) -> Layout:
+    n, k = projections[0].weight.shape[-2:]
+    return Layout(scheme, n * len(projections), k, has_bias=any(each.bias is not None for each in projections))
+
+
+def allocate(projections: Sequence[Projection], layout: Layout, device: torch.device) -> Tensor:
+    experts = len(stacked(projections[0].weight.codes))
+    if experts > MAX_EXPERTS:
+        raise ValueError(f"{projections[0].name} has {experts} experts; the limit is {MAX_EXPERTS} on one device")
+    return torch.zeros(experts, layout.expert_bytes, dtype=torch.uint8, device=device)
+
+
+@torch.no_grad()
+def check_values(projections: Sequence[Projection], scheme: Scheme) -> str | None:
+    """Raises for values that would not decode exactly, so that `write` cannot fail.
+
+    If some would decode only to BF16, returns the message that refuses FP16 inputs.
+    """
+    fp16_fault = None
+    for name, w, _ in projections:
+        if w.global_scale is not None and (bad := ~(w.global_scale.abs() < _LARGEST_GLOBAL_SCALE)).any():
+            expert = _first_expert(bad.reshape(-1, 1))
+            raise ValueError(f"{name}.global_scale of expert {expert} is a NaN or an infinity, or reaches 2^121")
+        for part in parts(len(stacked(w.codes)), *w.shape[-2:]):
+            for fault in scheme.format.faults(scheme, rows_of(w, part)):
+                if not fault.where.any():
+                    continue
+                expert = part.experts.start + _first_expert(fault.where)
+                message = f"{name}.{fault.tensor} of expert {expert} {fault.problem}"
+                if not fault.only_in_fp16:
+                    raise ValueError(message)
+                fp16_fault = fp16_fault or f"{message}; use torch.bfloat16 activations"
+    return fp16_fault
+
+
+@torch.no_grad()
+def write(projections: Sequence[Projection], layout: Layout, data: Tensor) -> None:
+    count, target = len(projections), layout.sections(data)
+    target.bias.zero_()
+    target.input_scale.fill_(shared_input_scale(each.weight for each in projections))
+    for parity, (_, w, bias) in enumerate(projections):
+        if bias is not None:
+            target.bias[:, parity::count] = bias
+        if w.global_scale is not None:
+            target.global_scales[..., parity::count] = w.global_scale.reshape(-1, 1, 1)
+
+    for part in parts(len(data), layout.n, layout.k):
+        own = Part(part.experts, slice(part.rows.start // count, part.rows.stop // count))
+        stored, row_scales = zip(
+            *(_stored(each.weight, own, layout.scheme, data.device) for each in projections), strict=True
+        )
+        rows = Encoded(
+            _alternated([each.codes for each in stored]),
+            _alternated([each.scales for each in stored]),
+            _alternated([each.zeros for each in stored]) if layout.scheme.zeros else None,
+        )
+        target.row_scales[part] = _alternated(row_scales)
+        target.body[part.experts, _panels(part.rows)] = layout.to_body(rows)
+
+
+def read(layout: Layout, data: Tensor, part: Part) -> Encoded:
+    """The part's rows start and stop on a panel's edge."""
+    source, scheme = layout.sections(data), layout.scheme
+    row_scales = source.row_scales[part]
+    rows = layout.from_body(source.body[part.experts, _panels(part.rows)], row_scales.shape[1])
+    return rows._replace(scales=scheme.format.restore_scales(scheme, rows.scales, row_scales))
+
+
+def _stored(w: QuantizedWeight, part: Part, scheme: Scheme, device: torch.device) -> tuple[Encoded, Tensor]:
+    """Some rows in the scheme's groups, with stored scales; and their row scales."""
+    codes, scales, zeros = rows_of(w, part)
+    codes, scales = codes.to(device), scales.to(device)
+    if zeros is not None:
+        zeros = zeros.to(device)
+    elif scheme.zeros and scheme.format.default_zero is not None:
+        zeros = codes.new_full(scales.shape, scheme.format.default_zero)
+    if scheme.group != WHOLE_ROW and (repeats := w.group_size // scheme.group) > 1:
+        scales = scales.repeat_interleave(repeats, 2)
+        zeros = None if zeros is None else zeros.repeat_interleave(repeats, 2)
+    return scheme.format.store_scales(scheme, Encoded(codes, scales, zeros))
+
+
+def _alternated(tensors: Sequence[Tensor]) -> Tensor:
+    """[E, N, ...] of each projection -> [E, N * projections, ...]."""
+    return torch.stack(list(tensors), 2).flatten(1, 2)
+
+
+def _first_expert(where: Tensor) -> int:
+    return where.flatten(1).any(1).tolist().index(True)
+
+
+def _panels(rows: slice) -> slice:
+    return slice(rows.start // PANEL_ROWS, rows.stop // PANEL_ROWS)

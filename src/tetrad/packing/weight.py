@@ -1,0 +1,99 @@
+"""A packed matrix, or a stack of them."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from tetrad.formats import inputs
+from tetrad.formats.base import Scheme
+from tetrad.formats.catalog import SCHEMES
+from tetrad.formats.slices import parts, stacked
+from tetrad.formats.weight import QuantizedWeight
+from tetrad.packing import packer
+from tetrad.packing.layout import Layout
+from tetrad.specs import checks
+
+
+@dataclass(frozen=True, eq=False)
+class PackedWeight:
+    """The result of `pack`. Row e of `data` is all of expert e, so moving an expert is copying that row."""
+
+    data: Tensor
+    n: int
+    k: int
+    has_bias: bool = False
+    dense: bool = False  # the source had no expert axis
+    scheme: Scheme = SCHEMES["int4_g32"]
+    fp16_fault: str | None = None  # why FP16 activations are refused
+
+    def __repr__(self) -> str:
+        return f"PackedWeight({self.format}, shape={list(self.shape)}, device={self.device})"
+
+    @property
+    def format(self) -> str:
+        return self.scheme.format.name
+
+    @property
+    def num_experts(self) -> int:
+        return self.data.shape[0]
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((self.n, self.k) if self.dense else (self.num_experts, self.n, self.k))
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+    def to(self, device: torch.device | str | int) -> "PackedWeight":
+        return replace(self, data=self.data.to(torch.device(device)))
+
+    def unpack(self) -> QuantizedWeight:
+        """The packed values, exactly. An NVFP4 scale's sign, or its being zero, comes back in the codes."""
+        layout, by_group = layout_of(self), (*self.shape[:-1], self.scheme.groups(self.k))
+        codes = self.data.new_empty((*self.shape[:-1], self.k // 2))
+        scales = self.data.new_empty(by_group, dtype=self.scheme.scale_dtype)
+        zeros = self.data.new_empty(by_group) if self.scheme.zeros else None
+        for part in parts(self.num_experts, self.n, self.k):
+            rows = packer.read(layout, self.data, part)
+            stacked(codes)[part], stacked(scales)[part] = rows.codes, rows.scales
+            if zeros is not None and rows.zeros is not None:
+                stacked(zeros)[part] = rows.zeros
+        sections = layout.sections(self.data)
+        global_scale = sections.global_scales[:, 0, 0].clone() if self.scheme.format.has_global_scale else None
+        input_scale = sections.input_scale.flatten().clone() if sections.input_scale.any() else None
+        return QuantizedWeight(codes, scales, self.format, zeros, global_scale, input_scale)
+
+
+def pack(w: QuantizedWeight, *, out: PackedWeight | None = None, input_format: str | None = None) -> PackedWeight:
+    """Reorder a weight for the kernels, on its own device. The result keeps no reference to `w`.
+
+    With `out`, overwrite an earlier result of the same shape and kind; CUDA graphs that use it then see the new values.
+    With `input_format`, use the order that is fastest for it. Calls must then ask for that format.
+    """
+    checks.instance("w", w, QuantizedWeight)
+    projections = [packer.Projection("w", w)]
+    scheme = packer.choose_scheme(projections, inputs.kind_named(input_format))
+    if out is not None:
+        checks.instance("out", out, PackedWeight)
+        if out.shape != w.shape:
+            raise ValueError(f"out has shape {list(out.shape)}, but w has {list(w.shape)}")
+        if out.scheme != scheme:
+            raise ValueError(f"out holds {out.scheme.name}, but w and input_format give {scheme.name}")
+    fp16_fault = packer.check_values(projections, scheme)
+    if out is None:
+        layout = packer.layout_for(projections, scheme)
+        data = packer.allocate(projections, layout, w.device)
+        out = PackedWeight(data, layout.n, layout.k, dense=len(w.shape) == 2, scheme=scheme)
+    packer.write(projections, layout_of(out), out.data)
+    object.__setattr__(out, "fp16_fault", fp16_fault)  # it describes the values, which have just changed
+    return out
+
+
+def layout_of(p: PackedWeight) -> Layout:
+    return Layout(p.scheme, p.n, p.k, p.has_bias)

@@ -1,0 +1,145 @@
+"""The `torch.ops.tetrad` operators, through which traced calls go. Each fills tensors that it is given.
+
+An operator takes only tensors, numbers and strings. So each has a `trace_` function that takes a call apart, and a body
+that puts it together again. Plain eager calls skip them, because their dispatch would double the host time.
+"""
+
+import functools
+import json
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from tetrad.backends.operations import Gemm, GemmTensors, Layer, LayerTensors
+from tetrad.formats import inputs
+from tetrad.formats.catalog import ALL_SCHEMES
+from tetrad.packing.layout import Layout
+from tetrad.runtime import prepare
+from tetrad.specs.activations import Activation
+from tetrad.specs.routing import Contiguous, Dense, GemmRouting, Indexed, LayerRouting, Masked, TopK
+
+_GEMM_FORMS: dict[str, type[GemmRouting]] = {form.__name__: form for form in (Indexed, Contiguous, Masked, Dense)}
+_LAYER_FORMS: dict[str, type[LayerRouting]] = {form.__name__: form for form in (TopK, Masked)}
+
+
+def _operator(name: str, *written: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    def register(body: Callable[..., None]) -> Callable[..., None]:
+        operator = torch.library.custom_op(f"tetrad::{name}", body, mutates_args=written)
+        operator.register_fake(lambda *_: None)
+        return operator
+
+    return register
+
+
+def _detached(tensor: Tensor | None) -> Tensor | None:
+    """An operator that writes into its arguments can have no gradient."""
+    return tensor.detach() if tensor is not None and tensor.requires_grad else tensor
+
+
+def _listed(routing: Iterable[Tensor | None]) -> list[Tensor | None]:
+    """Only a form's last tensor is ever absent."""
+    return [_detached(tensor) for tensor in routing if tensor is not None]
+
+
+def trace_align(topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_m: int, out: Indexed) -> None:
+    _align(topk_ids, expert_map, experts, block_m, out.sorted_ids, out.expert_ids, out.num_tokens_padded)
+
+
+@_operator("align", "sorted_ids", "expert_ids", "num_tokens_padded")
+def _align(
+    topk_ids: Tensor,
+    expert_map: Tensor | None,
+    experts: int,
+    block_m: int,
+    sorted_ids: Tensor,
+    expert_ids: Tensor,
+    num_tokens_padded: Tensor,
+) -> None:
+    prepare.align(topk_ids, expert_map, experts, block_m, Indexed(sorted_ids, expert_ids, num_tokens_padded))
+
+
+def trace_gemm(gemm: Gemm, tensors: GemmTensors, routing: GemmRouting, out: Tensor) -> None:
+    _gemm(
+        x=_detached(tensors.x),
+        weights=tensors.weights,
+        x_scale=_detached(tensors.x_scale),
+        bias=_detached(tensors.bias),
+        form=type(routing).__name__,
+        routing=_listed(routing),
+        out=_detached(out),
+        scheme=gemm.weights.scheme.name,
+        input_format=gemm.input_kind.name,
+        batch_invariant=gemm.batch_invariant,
+        top_k=gemm.top_k,
+        block_m=gemm.block_m,
+    )
+
+
+@_operator("gemm", "out")
+def _gemm(
+    x: Tensor,
+    weights: Tensor,
+    x_scale: Tensor | None,
+    bias: Tensor | None,
+    form: str,
+    routing: list[Tensor],
+    out: Tensor,
+    scheme: str,
+    input_format: str | None,
+    batch_invariant: bool,
+    top_k: int,
+    block_m: int,
+) -> None:
+    layout = Layout(ALL_SCHEMES[scheme], n=out.shape[-1], k=x.shape[-1])
+    gemm = Gemm(len(weights), layout, inputs.BY_NAME[input_format], batch_invariant, top_k, block_m)
+    call = GemmTensors(x, weights, x_scale, bias), _GEMM_FORMS[form](*routing), out
+    prepare.gemm(gemm, *call)(*call)
+
+
+def layer_to_text(layer: Layer) -> str:
+    """It cannot be traced, so a caller makes it once."""
+    fields = layer._asdict() | {"input_kind": layer.input_kind.name}
+    for name, layout in ("gate_up", layer.gate_up), ("down", layer.down):
+        fields[name] = layout._asdict() | {"scheme": layout.scheme.name}
+    return json.dumps(fields)
+
+
+@functools.cache
+def _layer_from_text(text: str) -> Layer:
+    fields = json.loads(text)
+    for name in "gate_up", "down":
+        fields[name] = Layout(**fields[name] | {"scheme": ALL_SCHEMES[fields[name]["scheme"]]})
+    fields |= {"activation": Activation(*fields["activation"]), "input_kind": inputs.BY_NAME[fields["input_kind"]]}
+    return Layer(**fields)
+
+
+def trace_layer(layer_text: str, tensors: LayerTensors, routing: LayerRouting, out: Tensor) -> None:
+    """It leaves a workspace out, whose every write a compiler would have to track. The call allocates its own."""
+    _layer(
+        layer_text=layer_text,
+        x=_detached(tensors.x),
+        gate_up=tensors.gate_up,
+        down=tensors.down,
+        x_scale=_detached(tensors.x_scale),
+        input_columns=tensors.input_columns,
+        form=type(routing).__name__,
+        routing=_listed(routing),
+        out=_detached(out),
+    )
+
+
+@_operator("experts", "out")
+def _layer(
+    layer_text: str,
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    x_scale: Tensor | None,
+    input_columns: Tensor | None,
+    form: str,
+    routing: list[Tensor],
+    out: Tensor,
+) -> None:
+    call = LayerTensors(x, gate_up, down, x_scale, input_columns), _LAYER_FORMS[form](*routing), out
+    prepare.layer(_layer_from_text(layer_text), *call)(*call)

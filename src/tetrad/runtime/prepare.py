@@ -1,0 +1,123 @@
+"""Making a checked call's launcher: its backend's own, behind whatever copies its arguments need."""
+
+from collections.abc import Callable, Iterable
+
+from torch import Tensor
+
+from tetrad.backends.operations import Gemm, GemmLauncher, GemmTensors, Layer, LayerLauncher, LayerTensors
+from tetrad.formats.inputs import UNQUANTIZED
+from tetrad.formats.inputs.fp8 import in_16_bits
+from tetrad.runtime import choice, strides
+from tetrad.runtime.calls import Routing, Tensors
+from tetrad.runtime.gather import gathered_rows
+from tetrad.specs.routing import GemmRouting, Indexed, LayerRouting, Masked, TopK
+
+
+def align(topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_m: int, out: Indexed) -> None:
+    """It is one launch with nothing to prepare, so this makes the call."""
+    backend = choice.backend(topk_ids.device, UNQUANTIZED)
+    backend.align(topk_ids.contiguous(), _contiguous(expert_map), experts, block_m, out)
+
+
+def gemm(gemm: Gemm, tensors: GemmTensors, routing: GemmRouting, out: Tensor) -> GemmLauncher:
+    if not out.numel():
+        return _launch_nothing
+
+    def ready_tensors(tensors: GemmTensors, routing: GemmRouting) -> GemmTensors:
+        x, weights = strides.input_matrix(tensors.x), tensors.weights.contiguous()
+        return tensors._replace(x=x, weights=weights, bias=_contiguous(tensors.bias))
+
+    def ready_routing(routing: GemmRouting) -> GemmRouting:
+        return type(routing)(*(tensor.contiguous() for tensor in routing))
+
+    ready, out_rows = ready_tensors(tensors, routing), strides.output_matrix(out)
+    strides.check_span("x", max(strides.span(ready.x), len(ready.x) * gemm.input_kind.row_bytes(gemm.weights.k)))
+    launcher = choice.backend(out.device, gemm.input_kind).gemm(gemm, ready, ready_routing(routing), out_rows)
+    launcher = _refusing_overlap(launcher, ready.x, out_rows)
+    if not _same_memory(routing, ready_routing(routing)):
+        launcher = _converting_routing(launcher, ready_routing)
+    return launcher if _same_memory(tensors, ready) else _converting_tensors(launcher, ready_tensors)
+
+
+def layer(layer: Layer, tensors: LayerTensors, routing: LayerRouting, out: Tensor) -> LayerLauncher:
+    if not out.numel():
+        return _launch_nothing
+    dtype, kind = out.dtype, layer.input_kind
+
+    def ready_tensors(tensors: LayerTensors, routing: LayerRouting) -> LayerTensors:
+        if tensors.input_columns is None:
+            return tensors._replace(x=strides.input_matrix(tensors.x))
+        x = gathered_rows(in_16_bits(tensors.x, tensors.x_scale, dtype), tensors.input_columns, routing)
+        return tensors._replace(x=strides.input_matrix(x), x_scale=None, input_columns=None)
+
+    def ready_routing(routing: LayerRouting) -> LayerRouting:
+        if isinstance(routing, Masked):
+            return Masked(routing.counts.contiguous())
+        return TopK(routing.ids.contiguous(), routing.weights.float().contiguous(), _contiguous(routing.expert_map))
+
+    ready, out_rows = ready_tensors(tensors, routing), strides.output_matrix(out)
+    top_k = routing.ids.shape[1] if isinstance(routing, TopK) else None
+    routes = len(out_rows) * (top_k or 1)
+    strides.check_span("x", max(strides.span(ready.x), len(ready.x) * kind.row_bytes(layer.gate_up.k)))
+    strides.check_span("the intermediate that x makes", routes * kind.row_bytes(layer.intermediate))
+    for name, packed in ("gate_up", tensors.gate_up), ("down", tensors.down):
+        if not strides.is_aligned_run(packed):
+            raise ValueError(f"{name} must be contiguous, and aligned to 16 bytes")
+    backend = choice.backend(out.device, kind)
+    if tensors.workspace is not None:
+        _check_workspace(tensors.workspace, backend.workspace_bytes(layer, len(out_rows), top_k), out)
+
+    converted = ready_routing(routing)
+    launcher = backend.layer(layer, ready, converted, out_rows)
+    if isinstance(routing, Masked):  # a weighted sum starts only when x has been read, so that may replace it
+        launcher = _refusing_overlap(launcher, ready.x, out_rows)
+    if not _same_memory(routing, converted):
+        launcher = _converting_routing(launcher, ready_routing)
+    return launcher if _same_memory(tensors, ready) else _converting_tensors(launcher, ready_tensors)
+
+
+def _launch_nothing(tensors: object, routing: object, out: Tensor) -> None:
+    """For a call without rows."""
+
+
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def _same_memory(given: Iterable[Tensor | None], ready: Iterable[Tensor | None]) -> bool:
+    return all(
+        a is b or (a is not None and b is not None and a.data_ptr() == b.data_ptr())
+        for a, b in zip(given, ready, strict=True)
+    )
+
+
+def _converting_tensors(
+    launcher: Callable[[Tensors, Routing, Tensor], None], convert: Callable[[Tensors, Routing], Tensors]
+) -> Callable[[Tensors, Routing, Tensor], None]:
+    return lambda tensors, routing, out: launcher(convert(tensors, routing), routing, out)
+
+
+def _converting_routing(
+    launcher: Callable[[Tensors, Routing, Tensor], None], convert: Callable[[Routing], Routing]
+) -> Callable[[Tensors, Routing, Tensor], None]:
+    return lambda tensors, routing, out: launcher(tensors, convert(routing), out)
+
+
+def _refusing_overlap(
+    launcher: Callable[[Tensors, Routing, Tensor], None], x: Tensor, out: Tensor
+) -> Callable[[Tensors, Routing, Tensor], None]:
+    """Addresses are no part of a signature, so each call is tested."""
+    x_span, out_span = strides.span(x), strides.span(out)
+
+    def launch(tensors: Tensors, routing: Routing, out: Tensor) -> None:
+        if -out_span < out.data_ptr() - tensors.x.data_ptr() < x_span:
+            raise ValueError("out overlaps x, and would be overwritten while x is still being read")
+        launcher(tensors, routing, out)
+
+    return launch
+
+
+def _check_workspace(workspace: Tensor, size: int, out: Tensor) -> None:
+    if workspace.nbytes < size or workspace.device != out.device or not strides.is_aligned_run(workspace):
+        found = f"{workspace.nbytes} on {workspace.device}"
+        raise ValueError(f"workspace must be {size} contiguous bytes on {out.device}, aligned to 16; got {found}")

@@ -1,0 +1,37 @@
+"""The benchmark checks what it times."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tetrad import cli
+from tetrad.bench import cases, ours, timing, workloads
+from tetrad.bench.runner import Runner
+from tetrad.specs.chips import default_device
+
+
+@pytest.mark.parametrize("case", [cases.MODELS[1], cases.MODELS[4], cases.MODELS[8], cases.DENSE[0]])
+def test_each_kind_of_case_is_checked_and_timed(case, monkeypatch):
+    monkeypatch.setattr(workloads, "_COLD_BYTES", 1)
+    shape, device = (
+        replace(case.shape, experts=min(case.shape.experts, 8), hidden=256, intermediate=128),
+        default_device(),
+    )
+    (row,) = Runner(device, timing.BURST, None).run(workloads.random_model(shape, device), [replace(case, shape=shape)])
+    assert 0 < row.error["tetrad"] < 1.2e-2 and row.us["tetrad"][0] > 0
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda out: out[-1].zero_(), lambda out: out.mul_(1.05), lambda out: out[0].fill_(torch.nan)]
+)
+def test_bench_fails_on_a_wrong_result(monkeypatch, capsys, spoil):
+    prepare = ours.Tetrad.prepare
+
+    def spoiled(self, work):
+        call = prepare(self, work)
+        return lambda: (call(), spoil(work.out))
+
+    monkeypatch.setattr(ours.Tetrad, "prepare", spoiled)
+    assert cli.main(["bench", "--burst", "--only", "indexed"]) == 1
+    assert "tetrad is wrong on" in capsys.readouterr().err

@@ -1,0 +1,221 @@
+"""The plugin, under the real vLLM. tests/support/in_vllm holds the assertions."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from support import writers
+from support.in_vllm import Ranks
+
+FIVE = ["int4", "gpt_oss", "modelopt", "gptq", "awq"]
+OTHERS = ["int4_zeros", "int4_channel", "ct_mxfp4", "ct_nvfp4", "mxfp4", "modelopt_mixed", "gptq_v2_channel"]
+MODELS = ["qwen3", "gpt_oss"]
+
+
+def _ranks(size, folders, gpu=False):
+    if not importlib.util.find_spec("vllm"):
+        pytest.skip("vLLM is not installed")
+    return Ranks(size, folders.mktemp("ranks"), gpu)
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def one(request, tmp_path_factory):
+    with _ranks(1, tmp_path_factory, request.param == "cuda") as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    with _ranks(2, tmp_path_factory) as ranks:
+        yield ranks
+
+
+@pytest.mark.parametrize("switch", [None, "", "0"])
+def test_the_entry_point_imports_nothing_while_off(switch):
+    code = "import sys, tetrad_vllm; tetrad_vllm.register(); assert not {'tetrad', 'torch', 'vllm'} & set(sys.modules)"
+    environment = {name: value for name, value in os.environ.items() if name != "TETRAD_VLLM"}
+    environment |= {"PYTHONPATH": os.pathsep.join(sys.path)} | ({} if switch is None else {"TETRAD_VLLM": switch})
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+
+
+def test_a_mistyped_switch_is_refused(monkeypatch):
+    import tetrad_vllm
+
+    monkeypatch.setenv("TETRAD_VLLM", "ture")
+    with pytest.raises(ValueError, match="TETRAD_VLLM must be 0, 1 or force, got 'ture'"):
+        tetrad_vllm.register()
+
+
+@pytest.mark.parametrize("format", FIVE + OTHERS)
+def test_one_rank(one, format):
+    one("layers.check", format)
+    one("layers.check_memory", format)
+
+
+@pytest.mark.parametrize("format", ["gptq", "awq", "modelopt"])
+def test_float16(one, format):
+    one("layers.check", format, dtype=torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("options", "formula"),
+    [
+        ({"swiglu_limit": 0.5}, {"limit": 0.5}),
+        ({"activation": "gelu_tanh", "swiglu_limit": 0.5}, {"activation": "gelu_tanh"}),
+        (
+            {"activation": "swigluoai_uninterleave", "swiglu_limit": 2.0, "swiglu_alpha": 1.5, "swiglu_beta": 0.5},
+            {"activation": "gpt_oss_swiglu", "limit": 2, "alpha": 1.5, "beta": 0.5},
+        ),
+        (
+            {"activation": "situ", "activation_situ_beta": 2.0, "activation_situ_linear_beta": 3.0},
+            {"activation": "situ", "alpha": 2, "beta": 3},
+        ),
+        ({"has_bias": True}, {}),
+    ],
+    ids=["clamped", "gelu_tanh", "uninterleaved", "situ", "bias"],
+)
+def test_activations(one, options, formula):
+    one("layers.check", "int4", formula=formula, **options)
+
+
+@pytest.mark.parametrize("format", ["int4", "modelopt"])
+def test_an_ungated_layer(one, format):
+    one("layers.check_ungated", format)
+
+
+@pytest.mark.parametrize("format", ["int4", "gpt_oss"])
+def test_the_batched_form(one, format):
+    one("layers.check_batched", format)
+
+
+@pytest.mark.parametrize("check", ["weights_on_the_input", "batch_invariance", "workspace", "versions"])
+def test_what_the_engine_asks_for(one, check):
+    one(f"layers.check_{check}")
+
+
+@pytest.mark.parametrize("mode", ["direct", "layerwise"])
+@pytest.mark.parametrize("format", [*FIVE, "ct_nvfp4"])
+def test_reloading_in_place(one, format, mode):
+    one("layers.check_reloading", format, mode)
+
+
+@pytest.mark.parametrize("format", FIVE)
+def test_moving_an_expert_is_copying_its_rows(one, format):
+    one("layers.check_moving_rows", format)
+
+
+def _scheme(**weights):
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32} | weights
+    return {"config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}}}
+
+
+@pytest.mark.parametrize(
+    ("format", "reason", "options"),
+    [
+        ("int4", "LoRA", {"lora": True}),
+        ("int4", "--moe-backend asks for marlin", {"backend": "marlin"}),
+        ("int4", "swiglustep", {"activation": "swiglustep"}),
+        ("int4", "swigluoai", {"activation": "swigluoai"}),
+        ("int4", "torch.float32", {"dtype": torch.float32}),
+        ("int4", "top-k is 33", {"top_k": 33, "sizes": (64, 128, 128)}),
+        ("int4", "cut through groups", {"sizes": (4, 128, 176)}),
+        ("int4", "does not quantize", {"settings": {"ignore": ["re:.*experts.*"]}}),
+        ("int4", "8 bits", {"settings": _scheme(num_bits=8)}),
+        ("int4", "16 columns", {"settings": _scheme(group_size=16)}),
+        ("gptq", "8 bits", {"settings": {"dynamic": {"+:.*experts": {"bits": 8}}}}),
+        ("gptq", "does not quantize", {"settings": {"dynamic": {"-:.*experts": {}}}}),
+        ("awq", "does not quantize", {"settings": {"modules_to_not_convert": ["moe"]}}),
+        ("modelopt", "does not quantize", {"settings": {"ignore": ["moe.*"]}}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_anything_else_stays_stock_and_says_why(one, format, reason, options):
+    one("layers.check_stays_stock", format, reason, **options)
+
+
+@pytest.mark.parametrize(
+    ("format", "suffix", "value", "message"),
+    [("int4", "weight_scale", torch.nan, "scales of expert 0 hold a NaN"), ("gptq", "qzeros", 0x12345678, "qzeros")],
+)
+def test_damaged_weights_name_their_layer(one, format, suffix, value, message):
+    one("layers.check_refuses", format, suffix, value, message)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="timing needs the GPU to itself")
+def test_as_fast_as_calling_experts_directly(tmp_path_factory):
+    with _ranks(1, tmp_path_factory, gpu=True) as rank:
+        (times,) = rank("layers.time_beside_experts")
+    print(
+        *(f"\n{tokens} tokens: {ours:.1f} us in vLLM, {alone:.1f} us alone" for tokens, (ours, alone) in times.items())
+    )
+    assert all(ours < 1.03 * alone for ours, alone in times.values())
+
+
+@pytest.mark.parametrize("split", ["tp", "ep"])
+@pytest.mark.parametrize("format", FIVE + OTHERS)
+def test_two_ranks(two, format, split):
+    two("layers.check", format, split)
+
+
+@pytest.mark.parametrize("format", ["int4_zeros", "gptq", "awq"])
+def test_a_rank_may_cut_a_group(two, format):
+    two("layers.check", format, sizes=(4, 256, 640))
+    two("layers.check_reloading", format, "layerwise", sizes=(4, 256, 640))
+
+
+@pytest.mark.parametrize("mode", ["direct", "layerwise"])
+def test_the_last_rank_of_gpt_oss_may_be_short(two, mode):
+    two("layers.check_reloading", "gpt_oss", mode, sizes=(4, 96, 160))
+
+
+def test_two_ranks_in_the_batched_form(two):
+    two("layers.check_batched", "int4", "ep")
+
+
+@pytest.mark.parametrize("format", ["int4", "gpt_oss", "modelopt"])
+def test_load_balancing_between_ranks(two, format):
+    two("layers.check_load_balancing", format)
+
+
+@pytest.mark.parametrize("split", ["dp", "dp+ep"])
+def test_data_parallelism(two, split):
+    two("layers.check", "int4", split)
+
+
+def _assert_generates(rank, folder, model, **options):
+    from support import tiny_models
+
+    source = torch.Generator().manual_seed(0)
+    prompts = [torch.randint(64, (length,), generator=source).tolist() for length in (12, 5, 9)]  # graphs pad them
+    reference, *checkpoint = getattr(tiny_models, model)()
+    ((methods, results),) = rank("engine.generate", str(writers.save(folder, *checkpoint)), prompts, 4, **options)
+    errors = []
+    for prompt, (tokens, best) in zip(prompts, results, strict=True):
+        expected = reference(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :].log_softmax(-1)
+        errors += [value - expected[i, token] for i, step in enumerate(best) for token, value in step.items()]
+    print(f"{model}: {(worst := torch.stack(errors).abs().max()):.3f}")
+    assert methods == {"TetradMethod"} and len(errors) >= 240 and worst < 0.06
+
+
+def test_the_engine_generates(tmp_path_factory):
+    options = {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
+    with _ranks(1, tmp_path_factory) as rank:
+        for model in MODELS:
+            _assert_generates(rank, tmp_path_factory.mktemp(model), model, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    "options",
+    [{"enforce_eager": True}, {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL"}}, {}],
+    ids=["eager", "graphs", "compiled"],
+)
+def test_the_engine_generates_on_a_gpu(tmp_path_factory, tmp_path, model, options):
+    with _ranks(1, tmp_path_factory, gpu=True) as rank:
+        _assert_generates(rank, tmp_path, model, attention_backend="TRITON_ATTN", **options)
