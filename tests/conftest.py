@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from support import samples
 
-pytest_plugins = ["support.backends", "support.poison", "support.recording"]
+pytest_plugins = ["support.backends", "support.hub", "support.poison", "support.recording"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=20, database=None, suppress_health_check=list(HealthCheck)

@@ -230,3 +230,12 @@ def test_eight_ranks_start_at_once_and_one_is_killed(folder):
     digests = {rank.communicate(timeout=200)[0] for rank in ranks}
     assert [rank.returncode for rank in ranks[1:]] == [0] * 7 and len(digests - {""}) == 1
     assert compiler.build(programs.routing(WGMMA_CONFIG), "sm_90a").cached
+
+
+@pytest.mark.parametrize(("arch", "base"), [("sm_103", "sm_100"), ("sm_121", "sm_120"), ("sm_89", "sm_89")])
+@pytest.mark.parametrize("version", [(12, 8), (12, 9)])
+def test_an_older_nvrtc_compiles_for_the_familys_base(tmp_path, monkeypatch, arch, base, version):
+    monkeypatch.setenv("TETRAD_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiler, "nvrtc_version", lambda: version)
+    program = compiler.Program("nothing", 'extern "C" __global__ void nothing() {}')
+    assert f"for '{base if version < (12, 9) else arch}'" in compiler.build(program, arch).log

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from tetrad import cli
-from tetrad.bench import cases, ours, timing, workloads
+from tetrad.bench import cases, check, ours, timing, workloads
 from tetrad.bench.runner import Runner
 from tetrad.specs.chips import default_device
+
+from support.backends import takes_fp8
 
 
 @pytest.mark.parametrize("case", [cases.MODELS[1], cases.MODELS[4], cases.MODELS[8], cases.DENSE[0]])
@@ -35,3 +37,23 @@ def test_bench_fails_on_a_wrong_result(monkeypatch, capsys, spoil):
     monkeypatch.setattr(ours.Tetrad, "prepare", spoiled)
     assert cli.main(["bench", "--burst", "--only", "indexed"]) == 1
     assert "tetrad is wrong on" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("input_format", ["fp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("stage", ["result", "intermediate"])
+def test_with_input_format_one_row_that_is_5_percent_off_fails(device, monkeypatch, input_format, stage):
+    if input_format == "fp8" and not takes_fp8(device):
+        pytest.skip("this backend has no FP8 activations")
+    shape = replace(cases.SMALL, experts=4, top_k=2, hidden=256, intermediate=128)
+    shape = cases.in_fp8(shape) if input_format == "fp8" else cases.in_fp4(shape, input_format)
+    model = workloads.random_model(shape, device)
+    work = workloads.Workload(model, cases.Case(shape, "layer", 40), "layer")
+    ours.Tetrad(model).prepare(work)()
+    assert 0 < check.own_error(work, "tetrad") < 2.4e-2
+    intermediate = ours.intermediate_of(work)
+    (work.out if stage == "result" else intermediate)[7] *= 1.05
+    monkeypatch.setattr(check, "intermediate_of", lambda _: intermediate)
+    with pytest.raises(
+        check.WrongResultError, match="in its intermediate" if stage == "intermediate" else r"\(layer\):"
+    ):
+        check.own_error(work, "tetrad")

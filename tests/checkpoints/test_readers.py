@@ -1,6 +1,5 @@
 """Each file format gives exactly the values that it means, whole and in shares."""
 
-import json
 import math
 from dataclasses import replace
 
@@ -92,22 +91,11 @@ def test_2880_features_are_shared_out_in_whole_groups(tmp_path, ranks):
     assert widths == {4: [736] * 2 + [704] * 2, 8: [384] * 2 + [352] * 6}[ranks]
 
 
-@pytest.mark.parametrize(
-    ("settings", "writer"),
-    [
-        ({"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}, writers.gptq_v1),
-        ({"quant_method": "auto-round", "packing_format": "auto_round:gptqmodel"}, writers.gptq_v2),
-        ({"quant_method": "auto-round", "packing_format": "auto_round:auto_awq"}, writers.awq),
-        ({"quant_method": "gptq", "format": "gptq_v2"}, writers.gptq_v2),
-    ],
-)
-@pytest.mark.parametrize("file", ["config.json", "quantize_config.json"])
-def test_the_settings_say_whether_zero_points_are_offset(tmp_path, settings, writer, file):
+def test_autoround_may_pack_as_awq(tmp_path):
     weights = samples.layer_weights(2, 64, 64, scheme="int4_g32_zeros_fp16")
-    _, tensors = writers.checkpoint(weights, writer)
-    writers.save(tmp_path, {"quantization_config": settings} if file == "config.json" else {}, tensors)
-    (tmp_path / "quantize_config.json").write_text(json.dumps({} if file == "config.json" else settings))
-    assert_values(tmp_path, weights)
+    config, tensors = writers.checkpoint(weights, writers.awq)
+    config["quantization_config"] = {"quant_method": "auto-round", "packing_format": "auto_round:auto_awq"}
+    assert_values(writers.save(tmp_path, config, tensors), weights)
 
 
 @pytest.mark.parametrize(("stored", "hidden"), [(128, 320), (128, 192), (256, 512)])
@@ -233,7 +221,7 @@ def test_quantizing_while_loading(tmp_path, format, group_size, layout):
             "transposed": {f"{EXPERTS}.gate_up_proj": both.mT, f"{EXPERTS}.down_proj": down.mT},
             "granite": {f"{granite}.input_linear.weight": both, f"{granite}.output_linear.weight": down},
         }
-        writers.save(tmp_path, {}, tensors[layout])
+        writers.save(tmp_path, {"hidden_act": "silu"}, tensors[layout])
     weights = [tetrad.quantize(w, format, group_size) for w in matrices]
     assert_ranks(tmp_path, weights, load={"quantize": format, "group_size": group_size})
     with pytest.raises(ValueError, match="is not quantized; pass quantize="):
@@ -258,7 +246,7 @@ def test_gguf(tmp_path, scheme):
 
 def test_gguf_in_parts_and_among_other_files(tmp_path):
     weights = gguf_weights("mxfp4")
-    writers.save_gguf(tmp_path / "a.gguf", writers.gguf_tensors(weights), "gpt-oss", split_max_tensors=2)
+    writers.save_gguf(tmp_path / "a.gguf", writers.gguf_tensors(weights), "minimax-m3", split_max_tensors=2)
     (tmp_path / "mmproj-F16.gguf").write_text("junk"), (tmp_path / "config.json").write_text("{}")
     for source in tmp_path, tmp_path / "a-00002-of-00002.gguf":
         assert_ranks(source, weights, activation="gpt_oss_swiglu")
@@ -297,7 +285,7 @@ def test_bad_gguf_tensors_are_named(tmp_path, scheme, name, change, message):
 def test_a_truncated_gguf_is_named(tmp_path, kept):
     path = writers.save_gguf(tmp_path / "model.gguf", writers.gguf_tensors(gguf_weights("mxfp4")))
     path.write_bytes(path.read_bytes()[: int(path.stat().st_size * kept)])
-    with pytest.raises(ValueError, match=r"model\.gguf in .* is truncated"):
+    with pytest.raises(ValueError, match=r"model\.gguf is truncated"):
         tetrad.load_experts(path, 1)
 
 

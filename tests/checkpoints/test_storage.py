@@ -1,28 +1,16 @@
-"""Finding a layer in a checkpoint: names, files, the hub, ranks and bad arguments."""
+"""Finding a layer in a checkpoint: names, sources, ranks and bad arguments."""
 
 import json
 import pickle
 
-import huggingface_hub
 import pytest
 import torch
 
 import tetrad
 
 from support import oracle, samples, writers
+from support.loading import INPUTS, WEIGHTS, assert_loads, by_expert
 from support.oracle import LAYER_TOLERANCE, assert_rows
-
-WEIGHTS = samples.layer_weights(5, 64, 160)
-INPUTS = samples.rows(9, 64), *samples.routing(9, 5, 2)
-
-
-def by_expert(name):
-    return "late.safetensors" if ".experts.3." in name or ".experts.4." in name else "early.safetensors"
-
-
-def assert_loads(source, **options):
-    y = tetrad.load_experts(source, 1, device="cpu")(*INPUTS)
-    assert_rows(y, oracle.layer(INPUTS[0], WEIGHTS, *INPUTS[1:], **options), LAYER_TOLERANCE)
 
 
 @pytest.mark.parametrize("prefix", ["model.", "language_model.model.", ""])
@@ -75,39 +63,10 @@ def test_nothing_is_unpickled_or_executed(tmp_path):
     assert_loads(writers.save(tmp_path, config | {"auto_map": {"AutoConfig": "code.Config"}}, tensors))
     index = {"weight_map": dict.fromkeys(tensors, "pytorch_model.bin")}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    (tmp_path / "model.safetensors").unlink()
     for source in tmp_path, tmp_path / "pytorch_model.bin":
         with pytest.raises(ValueError, match=r"pytorch_model\.bin"):
             tetrad.load_experts(source, 1)
-
-
-@pytest.mark.parametrize("source", ["someone/model-GGUF", "someone/model-GGUF/q4/model.gguf"])
-def test_a_gguf_on_the_hub(tmp_path, monkeypatch, source):
-    weights = samples.layer_weights(2, 32, 32, scheme="mxfp4")
-    path = writers.save_gguf(tmp_path / "model.gguf", writers.gguf_tensors(weights))
-
-    def download(repository, name):
-        if (repository, name) != ("someone/model-GGUF", "q4/model.gguf"):
-            raise huggingface_hub.errors.LocalEntryNotFoundError(name)
-        return path
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: ["README.md", "q4/model.gguf"])
-    assert tetrad.load_experts(source, 1).format == "mxfp4"
-
-
-def test_a_clamp_that_tetrad_lacks_is_refused(tmp_path):
-    config, tensors = writers.checkpoint(WEIGHTS)
-    assert_loads(writers.save(tmp_path, config | {"swiglu_limits": [7, 0]}, tensors))
-    with pytest.raises(ValueError, match="swiglu_limits"):
-        tetrad.load_experts(writers.save(tmp_path, config | {"swiglu_limits": [0, 7]}, tensors), 1)
-
-
-def test_a_hub_id_fetches_only_what_a_rank_needs(tmp_path, monkeypatch):
-    writers.save(tmp_path, *writers.checkpoint(WEIGHTS), by_expert)
-    fetched = set()
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: fetched.add(name) or tmp_path / name)
-    assert tetrad.load_experts("someone/model", 1, ep=(1, 2)).num_experts == 2
-    assert fetched == {"config.json", "model.safetensors.index.json", "late.safetensors"}
 
 
 @pytest.mark.parametrize(("ep", "tp"), [(1, 1), (2, 1), (5, 1), (1, 2), (1, 5), (3, 4)])
@@ -142,6 +101,7 @@ def test_uneven_ranks_with_the_models_own_activation_and_biases(tmp_path, ep, tp
         ({"routed_scaling": 2}, "routed_scaling"),
         ({"source": "/no/such/folder"}, "neither a folder nor a hub id"),
         ({"source": None}, "source must be"),
+        ({"revision": 3}, "revision must be"),
     ],
 )
 def test_bad_arguments(tmp_path, arguments, message):
@@ -200,7 +160,7 @@ def test_missing_files_are_named(tmp_path, name):
 
 @pytest.mark.parametrize("shard", ["../model.safetensors", "/model.safetensors", "a/../../b", "..\\b", "C:\\b"])
 def test_an_index_cannot_leave_its_folder(tmp_path, shard):
-    writers.save(tmp_path, *writers.checkpoint(WEIGHTS))
+    writers.save(tmp_path, *writers.checkpoint(WEIGHTS), by_expert)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": shard}}))
     with pytest.raises(ValueError, match="outside its folder"):
         tetrad.load_experts(tmp_path, 1)

@@ -1,9 +1,13 @@
 import json
 import os
+import re
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 
 from tetrad import cli
 from tetrad.bench.runner import Row, Runner
@@ -77,6 +81,9 @@ def test_bench_on_one_rank_of_a_checkpoint(tmp_path, capsys):
         ("bench --only nothing", "matches no case"),
         ("bench --json /no/such/folder/rows.json", "--json"),
         ("bench --suite gemm --input-format nvfp4", "cannot be combined"),
+        ("bench --backend fastest", "--backend must be one of wgmma"),
+        ("bench --backend mma:sm_1", "--backend must be one of wgmma"),
+        ("compile --format nvfp4 --input-format fp8", "--input-format"),
         ("compile --arch sm_75", "sm_75 has no kernels"),
     ],
 )
@@ -84,3 +91,71 @@ def test_errors_are_one_line(arguments, message, capsys):
     assert cli.main(arguments.split()) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings", "message"),
+    [
+        ("--quantize int4", {}, "leave --quantize out"),
+        ("--ep 9", {}, "--ep, for 4 experts.*give --tp the other ranks"),
+        ("--tp 0", {}, "--tp must be between"),
+        ("--layer -1", {}, "--layer must be between"),
+        ("--input-format nvfp4", {}, "--input-format"),
+        ("", {"swiglu_limits": [0, 7]}, "pass --activation silu --limit 7$"),
+        ("", {"hidden_act": "relu"}, "pass --activation$"),
+        ("", {"quantization_config": {"quant_method": "hqq"}}, "with --quantize$"),
+    ],
+)
+def test_messages_name_flags(tmp_path, capsys, flags, settings, message):
+    config, tensors = writers.checkpoint(samples.layer_weights(4, 128, 128))
+    (folder := tmp_path / "quantize=").mkdir()
+    assert cli.main(["bench", str(writers.save(folder, config | settings, tensors)), *flags.split()]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert re.search(message, line) and not re.search(r"\w=|input_format", line.replace(str(folder), ""))
+    assert str(tmp_path) not in line or str(folder) in line
+
+
+def test_the_flags_that_a_refusal_suggests_work(tmp_path):
+    config, tensors = writers.checkpoint(samples.layer_weights(4, 128, 128))
+    source = str(writers.save(tmp_path, config | {"swiglu_limits": [0, 7]}, tensors))
+    assert cli.main(["bench", source, "--activation", "silu", "--limit", "7", "--burst", "--only", " 1 token"]) == 0
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="is about a machine without a GPU")
+def test_a_gpu_backend_on_a_cpu_is_not_dropped_in_silence(capsys):
+    assert cli.main(["bench", "--backend", "mma", "--burst", "--only", " 1 token"]) == 0
+    assert "--backend mma is for a GPU" in capsys.readouterr().err
+
+
+def test_a_failed_write_leaves_the_rows_that_were_saved(tmp_path, monkeypatch, capsys):
+    (path := tmp_path / "rows.json").write_text("earlier")
+    (link := tmp_path / "link.json").symlink_to(path)
+    arguments = ["bench", "--burst", "--only", " 1 token", "--json", str(link)]
+
+    def fill_the_disk(file, data):
+        file.write_text("half")
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as full:
+        full.setattr(Path, "write_bytes", fill_the_disk)
+        assert cli.main(arguments) == 1
+    assert path.read_text() == "earlier" and len(list(tmp_path.iterdir())) == 2
+    assert cli.main(arguments) == 0 and link.is_symlink() and json.loads(path.read_text())["rows"]
+
+
+@pytest.mark.parametrize("moment", ["importing", "running"])
+def test_ctrl_c_prints_no_traceback(moment):
+    announce = (
+        "sys.addaudithook(lambda event, given: event == 'import' and given[0] == 'torch._C' and print(flush=True))"
+    )
+    code = f"import sys, tetrad_command; {announce if moment == 'importing' else 0}; sys.exit(tetrad_command.main())"
+    process = subprocess.Popen(
+        [sys.executable, "-c", code, "bench"],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits "ignore"
+    )
+    process.stdout.readline()
+    process.send_signal(signal.SIGINT)
+    assert b"Traceback" not in process.communicate(timeout=60)[1]
+    assert process.returncode in (-signal.SIGINT, 128 + signal.SIGINT)

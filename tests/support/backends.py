@@ -29,6 +29,7 @@ ON_GPU = ["wgmma", "mma", "mma:sm_80", "mma:sm_86", "mma:sm_120", "triton", "tri
 ON_CPU = ["pytorch", "emulated"]
 OTHERS_ON_CPU = ["emulated:sm_86", "emulated:sm_100", "interpreted:gfx950"]
 
+_NAMING_A_BACKEND = "device", "real_device", "gpu", "kernel", "where", "backend", "unmeasured"  # parameters
 _load_backend = choice.backend.__wrapped__
 _real_backends = functools.cache(lambda name: functools.cache(_load_backend))
 
@@ -66,7 +67,7 @@ def pytest_collection_modifyitems(items):
     """Notes each test's backend, for `slow(on=...)` and for --record."""
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        names = [parameters.get(each) for each in ("device", "real_device", "gpu", "kernel", "where", "backend")]
+        names = [parameters.get(each) for each in _NAMING_A_BACKEND]
         name = parameters["kind"][0] if "kind" in parameters else next(filter(None, names), None)
         if name is not None:
             item.user_properties.append(("backend", name))
@@ -102,7 +103,7 @@ def use_backend(request, monkeypatch):
             except ValueError as error:
                 pytest.skip(str(error))
             for kind in choice.choose(Target.of(default_device())).input_kinds if sms and family != "triton" else ():
-                monkeypatch.setattr(choice.backend(default_device(), kind).gpu, "sms", sms)
+                monkeypatch.setattr(current_gpu(default_device(), kind), "sms", sms)
             return default_device()
         return torch.device("cpu")
 
@@ -110,9 +111,18 @@ def use_backend(request, monkeypatch):
     call_cache.forget_all()
 
 
-def current_gpu(device):
+def takes_fp8(device):
+    """Whether the backend that is in use does."""
+    if device.type != "cpu":
+        return choice.choose(Target.of(device)).name == "wgmma"
+    gpu = getattr(choice.backend(device, UNQUANTIZED), "gpu", None)
+    return gpu is None or getattr(gpu.config, "wgmma", False)
+
+
+def current_gpu(device, kind=UNQUANTIZED):
     """What the CUDA backend that is in use runs on."""
-    return choice.backend(device, UNQUANTIZED).gpu
+    backend = choice.backend(device, kind)
+    return getattr(backend, "inner", backend).gpu
 
 
 @pytest.fixture

@@ -72,6 +72,7 @@ def load(program):
             given = {name: argument(name, value) for name, value in arguments.items()}
             _interpreted(program.function.fn)[programs,](**given, **program.constants)
 
+    launch.digest = program.name
     return launch
 
 

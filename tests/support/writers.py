@@ -111,8 +111,10 @@ def gguf_tensors(weights):
     return tensors
 
 
-def save_gguf(path, tensors, architecture="qwen3moe", **options):
+def save_gguf(path, tensors, architecture="qwen3moe", fields=None, **options):
     writer = gguf.GGUFWriter(path, architecture, **options)
+    for key, value in (fields or {}).items():
+        (writer.add_array if isinstance(value, list) else writer.add_float32)(key, value)
     writer.add_tensor("blk.0.ffn_up.weight", numpy.ones((2, 32), numpy.float32))
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, data, raw_dtype=kind)

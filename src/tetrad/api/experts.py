@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tetrad.api.layer_weights import LayerWeights, PackedLayer, pack_layer, repack_layer
+from tetrad.api.packed_module import PackedModule
 from tetrad.backends.operations import LayerTensors
 from tetrad.formats import inputs
 from tetrad.formats.weight import QuantizedWeight
@@ -15,11 +16,11 @@ from tetrad.specs.dtypes import INDICES, INT32
 from tetrad.specs.routing import Masked, TopK
 
 
-class Experts(torch.nn.Module):
+class Experts(PackedModule):
     """down(activation(gate(x), up(x))) for each route, weighted and summed per token. For inference only.
 
-    The weights are packed here, and no reference to them is kept. They move with `.to(device)`, but are left out of
-    `state_dict()`: their order is private, so load them from a checkpoint.
+    The weights are packed here, and no reference to them is kept. They move with `.to(device)`, and no cast
+    changes them. They are left out of `state_dict()`: their order is private, so load them from a checkpoint.
 
     Args:
         gate, up: [E, I, H]. `gate` is None for an ungated layer, which computes down(activation(up(x))).
@@ -80,7 +81,8 @@ class Experts(torch.nn.Module):
         if expert_map is not None:
             expert_map = expert_map.to(packed.down.device, copy=True)
         if input_columns is not None:
-            _check_columns(input_columns, up, self.hidden_size)
+            _check_columns(input_columns, (up.shape[0], up.shape[2]), self.hidden_size)
+            _warn_of_gathering()
             input_columns = input_columns.to(packed.down.device, torch.int64, copy=True)
         self.register_buffer("gate_up", packed.gate_up, persistent=False)
         self.register_buffer("down", packed.down, persistent=False)
@@ -135,10 +137,20 @@ class Experts(torch.nn.Module):
         gate_bias: Tensor | None = None,
         up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
+        input_columns: Tensor | None = None,
     ) -> None:
-        """Replace the weights in place, so that captured CUDA graphs use the new ones. On an error nothing changes."""
+        """Replace the weights in place, so that captured CUDA graphs use the new ones. On an error nothing changes.
+
+        A layer that has `input_columns` keeps them, unless new ones are given.
+        """
+        if input_columns is not None:
+            if self.input_columns is None:
+                raise ValueError("input_columns is given, but this layer was built without; build a new Experts")
+            _check_columns(input_columns, self.input_columns.shape, self.hidden_size)
         weights = LayerWeights(gate, up, down, gate_bias, up_bias, down_bias)
         self._runner = repack_layer(weights, PackedLayer(self._runner, self.gate_up, self.down)).runner
+        if input_columns is not None and self.input_columns is not None:
+            self.input_columns.copy_(input_columns)
 
     def extra_repr(self) -> str:
         layer = self._runner.layer
@@ -146,10 +158,13 @@ class Experts(torch.nn.Module):
         return f"{sizes}, format={layer.gate_up.scheme.name}, activation={layer.activation.name}"
 
 
-def _check_columns(columns: Tensor, up: QuantizedWeight, hidden: int) -> None:
-    checks.tensor("input_columns", columns, INDICES, (up.shape[0], up.shape[2]))
+def _check_columns(columns: Tensor, shape: checks.Shape, hidden: int) -> None:
+    checks.tensor("input_columns", columns, INDICES, shape)
     if columns.min() < 0 or columns.max() >= hidden:
         raise ValueError(f"input_columns must be between 0 and {hidden - 1}")
+
+
+def _warn_of_gathering() -> None:
     warnings.warn(
         "This layer's gate or up has shuffled groups (g_idx, actorder), so each call first gathers x once per route. "
         "The result is the same, but it is slower and needs more memory than with groups in order.",

@@ -16,7 +16,7 @@ from tetrad.backends.operations import Gemm, GemmTensors
 from tetrad.formats import inputs
 from tetrad.formats.catalog import check_meets
 from tetrad.packing.layout import Layout
-from tetrad.packing.weight import PackedWeight
+from tetrad.packing.weight import PackedWeight, check_data
 from tetrad.runtime import call_cache, calls, operators, prepare
 from tetrad.specs import checks
 from tetrad.specs.dtypes import INT32, SIXTEEN_BITS
@@ -151,6 +151,7 @@ def _check(
     gemm: Gemm, fp16_fault: str | None, tensors: GemmTensors, routing: GemmRouting, out: Tensor | None
 ) -> Tensor:
     x, kind, (scheme, n, k, _) = tensors.x, gemm.input_kind, gemm.weights
+    check_data("p.data", tensors.weights, gemm.weights)
     check_meets(kind, scheme.format, "p")
     if (sole := inputs.sole_kind(scheme)) is not None and sole is not kind:
         raise ValueError(f"p was packed for input_format={sole.name!r}, so the call needs that too")

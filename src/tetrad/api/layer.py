@@ -28,7 +28,7 @@ class LayerRunner:
         if layer.input_kind.quantizes:  # the weights are then not decoded to x's type
             fp16_fault = None
         arguments.check_fp16(dtypes[0], fp16_fault)
-        self.layer, self.dtypes = layer, dtypes
+        self.layer, self.dtypes, self.fp16_fault = layer, dtypes, fp16_fault
         text = operators.layer_to_text(layer)
         self._operation = calls.Operation(
             settings=repr((text, dtypes, fp16_fault)),  # a string is hashed only once

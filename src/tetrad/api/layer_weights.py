@@ -90,7 +90,10 @@ def repack_layer(weights: LayerWeights, packed: PackedLayer) -> PackedLayer:
     for projections, layout in (gemms.gate_up, layer.gate_up), (gemms.down, layer.down):
         if packer.layout_for(projections, layout.scheme).has_bias != layout.has_bias:
             raise ValueError("gate_bias, up_bias and down_bias must be given for the same projections as at first")
-    return _fill(gemms, layer, packed.runner.dtypes, packed.gate_up, packed.down)
+    filled = _fill(gemms, layer, packed.runner.dtypes, packed.gate_up, packed.down)
+    if torch.float16 in packed.runner.dtypes:
+        packer.warn_of_new_fp16_fault(packed.runner.fp16_fault, filled.runner.fp16_fault, packed.down.device)
+    return filled
 
 
 def _fill(gemms: _Gemms, layer: Layer, dtypes: Dtypes, gate_up: Tensor, down: Tensor) -> PackedLayer:

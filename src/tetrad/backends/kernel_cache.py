@@ -4,12 +4,12 @@ There are no locks. An entry is written under a private name and renamed into pl
 a reader sees a whole entry or none. Ranks that start together may each compile the same kernel once.
 """
 
-import contextlib
 import hashlib
 import os
-import uuid
 import warnings
 from pathlib import Path
+
+from tetrad.specs.files import write_atomically
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -24,44 +24,53 @@ def folder() -> Path | None:
         return None
 
 
-def writable_folder() -> Path | None:
-    """For a compiler that keeps entries of its own. Warns if there is none."""
-    if (root := folder()) is None:
-        _warn("this user has no home folder")
-        return None
-    with contextlib.suppress(OSError):
-        root.mkdir(parents=True, exist_ok=True)
-    if root.is_dir() and (os.access(root, os.W_OK) or (root / "triton").is_dir()):
-        return root
-    _warn(str(root))
-    return None
-
-
 def read(name: str) -> bytes | None:
     """The entry's bytes, or None if it is missing or damaged."""
-    if (root := folder()) is None:
-        return None
-    try:
-        stored = (root / name).read_bytes()
-    except OSError:
+    if (stored := _read_file(name)) is None:
         return None
     checksum, payload = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
-    return payload if hashlib.sha256(payload).digest() == checksum else None
+    return payload if _checksum(payload) == checksum else None
 
 
 def write(name: str, payload: bytes) -> None:
     """Store an entry, or warn that it cannot be stored."""
-    if (root := folder()) is None:
-        return _warn("this user has no home folder")
-    private = root / f"{name}.{uuid.uuid4().hex}.tmp"
+    _write_file(name, _checksum(payload) + payload)
+
+
+def find_plain(name: str) -> Path | None:
+    """A plain entry is for a compiler that opens it by its path, so its checksum lies beside it."""
+    root, payload = folder(), _read_file(name)
+    return root / name if root and payload is not None and _checksum(payload) == _read_file(f"{name}.sha256") else None
+
+
+def write_plain(name: str, payload: bytes) -> Path | None:
+    """None, with a warning, if it cannot be stored."""
+    path = _write_file(name, payload)
+    return path if path and _write_file(f"{name}.sha256", _checksum(payload)) else None
+
+
+def _checksum(payload: bytes) -> bytes:
+    return hashlib.sha256(payload).digest()
+
+
+def _read_file(name: str) -> bytes | None:
     try:
-        root.mkdir(parents=True, exist_ok=True)
-        private.write_bytes(hashlib.sha256(payload).digest() + payload)
-        private.replace(root / name)
+        return None if (root := folder()) is None else (root / name).read_bytes()
+    except OSError:
+        return None
+
+
+def _write_file(name: str, data: bytes) -> Path | None:
+    if (root := folder()) is None:
+        _warn("this user has no home folder")
+        return None
+    try:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(root / name, data)
     except OSError as error:
-        with contextlib.suppress(OSError):
-            private.unlink()
         _warn(f"{root}: {error.strerror}")
+        return None
+    return root / name
 
 
 def _warn(reason: str) -> None:

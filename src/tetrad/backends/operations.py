@@ -3,12 +3,16 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from tetrad.formats.inputs.base import InputKind
 from tetrad.packing.layout import Layout
 from tetrad.specs.activations import Activation
 from tetrad.specs.routing import GemmRouting, Indexed, LayerRouting
+from tetrad.specs.sizes import round_up
+
+VECTOR = 8  # values that the kernels move at a time
 
 
 class Gemm(NamedTuple):
@@ -58,6 +62,12 @@ class LayerTensors(NamedTuple):
     workspace: Tensor | None = None  # without one, the call allocates its scratch
 
 
+def intermediate_in(workspace: Tensor, layer: Layer, routes: int, dtype: torch.dtype) -> Tensor:
+    """A view of each live route's activated values, before any quantization."""
+    width = round_up(layer.intermediate, VECTOR)
+    return workspace.view(-1).view(dtype)[: routes * width].view(routes, width)[:, : layer.intermediate]
+
+
 # (tensors, routing, out)
 GemmLauncher = Callable[[GemmTensors, GemmRouting, Tensor], None]
 LayerLauncher = Callable[[LayerTensors, LayerRouting, Tensor], None]
@@ -81,4 +91,7 @@ class Backend(Protocol):
         """Its launcher writes each token's weighted sum, or in the masked form the rows that have an expert."""
 
     def workspace_bytes(self, layer: Layer, rows: int, top_k: int | None) -> int:
-        """For up to this many rows of `out`. `top_k` is None for the masked form."""
+        """For up to this many rows of `out`. `top_k` is None for the masked form.
+
+        A call leaves its intermediate at the start of the workspace, for `intermediate_in`.
+        """

@@ -5,11 +5,18 @@ Packed weights have that padding already, so the intermediate gets it for free. 
 
 from torch import Tensor
 
-from tetrad.backends.operations import Backend, Gemm, GemmLauncher, GemmTensors, Layer, LayerLauncher, LayerTensors
+from tetrad.backends.operations import (
+    VECTOR,
+    Backend,
+    Gemm,
+    GemmLauncher,
+    GemmTensors,
+    Layer,
+    LayerLauncher,
+    LayerTensors,
+)
 from tetrad.specs.routing import GemmRouting, LayerRouting
 from tetrad.specs.sizes import round_up
-
-VECTOR = 8
 
 
 def in_whole_vectors(layer: Layer) -> Layer:

@@ -1,13 +1,19 @@
-"""Tetrad's side of the benchmark, through its public API."""
+"""Tetrad's side of the benchmark. What is timed goes through the public API."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from tetrad.api import gemms
+from tetrad.api.layer_weights import LayerWeights, pack_layer
+from tetrad.backends.operations import LayerTensors, intermediate_in
 from tetrad.bench.workloads import Model, Workload
 from tetrad.packing.weight import pack
+from tetrad.specs.routing import TopK
 
 
 class Tetrad:
@@ -36,3 +42,20 @@ class Tetrad:
         return functools.partial(
             gemms.indexed, x, p, *routing, top_k=work.top_k, block_m=case.block_m, out=out, **options
         )
+
+
+def intermediate_of(work: Workload) -> Tensor:
+    """What Tetrad's layer holds between its GEMMs. An engine's call gives the same bits, and owns the workspace."""
+    model, x, options = work.model, work.x, work.model.options
+    biases = (options.get(name) for name in ("gate_bias", "up_bias", "down_bias"))
+    columns = options["input_columns"].to(x.device) if "input_columns" in options else None
+    runner, gate_up, down = pack_layer(
+        LayerWeights(model.gate, model.up, model.down, *biases),
+        model.activation,
+        input_kind=model.shape.input_kind,
+        gathered=columns is not None,
+    )
+    workspace = x.new_empty(runner.workspace_bytes(x.device, *work.ids.shape), dtype=torch.uint8)
+    tensors = LayerTensors(x, gate_up, down, input_columns=columns, workspace=workspace)
+    runner.run(tensors, TopK(work.ids, work.router_weights, work.expert_map))
+    return intermediate_in(workspace, runner.layer, work.ids.numel(), x.dtype).clone()

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from tetrad.backends.triton import driver, programs
 from tetrad.bench import timing
+from tetrad.bench.check import WrongResultError
 from tetrad.bench.floors import Floors
-from tetrad.bench.runner import WrongResultError
 from tetrad.formats import inputs
 from tetrad.formats.base import Encoded
 from tetrad.formats.inputs.fp4 import Fp4Input
@@ -33,7 +33,7 @@ def _time(kind: Fp4Input, method: timing.Method, x: Tensor) -> tuple[float, int]
     codes, token_scales = x.new_empty(len(x), HIDDEN // 2, dtype=torch.uint8), no_scale.new_empty(len(x))
     scales = codes.new_empty(len(x), HIDDEN // format.group_sizes[0])
     call = functools.partial(
-        driver.load(x.device.index, programs.quantize(format, x.dtype, HIDDEN)),
+        driver.DriverKernel(x.device.index, programs.quantize(format, x.dtype, HIDDEN)),
         len(x),
         x=x,
         codes=codes,

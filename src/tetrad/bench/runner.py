@@ -7,26 +7,15 @@ from typing import Protocol
 
 import torch
 
-from tetrad.bench import timing
+from tetrad.bench import check, timing
 from tetrad.bench.cases import Case
 from tetrad.bench.floors import Floors
 from tetrad.bench.ours import Tetrad
-from tetrad.bench.workloads import STAGES, Model, Workload, row_errors
+from tetrad.bench.workloads import STAGES, Model, Workload
 from tetrad.formats.inputs import FP4, FP8_INPUT
 from tetrad.runtime import choice
 from tetrad.runtime.options import PYTORCH
 from tetrad.specs.chips import Target
-
-GEMM_TOLERANCE = 6e-3
-LAYER_TOLERANCE = 1.2e-2
-# With input_format, a last bit of the intermediate can move a value to the next code, or a whole row's scale. So 95%
-# of its rows must be within the tolerance, and the others within this.
-REQUANTIZED_TOLERANCE = 0.15
-FP8_ALLOWANCE = 2  # times each tolerance: Hopper's FP8 accumulator keeps fewer bits than FP32
-
-
-class WrongResultError(RuntimeError):
-    pass
 
 
 class Contender(Protocol):
@@ -75,7 +64,7 @@ class Runner:
         return False
 
     def _measure(self, work: Workload, entries: dict[str, tuple[Contender, str | None]], row: Row) -> None:
-        expected, whole, fp8 = work.expected(), work.stage == "layer", work.case.shape.input_kind is FP8_INPUT
+        fp8 = work.case.shape.input_kind is FP8_INPUT
         for name, (contender, backend) in entries.items():
             with choice.forcing(backend):
                 call = prepared = contender.prepare(work)  # `prepared` owns the buffers that a graph only points to
@@ -84,14 +73,8 @@ class Runner:
                     call = timing.as_graph(prepared)
                 work.out.fill_(torch.nan)
                 call()
-                errors = row_errors(work.out, expected)
-                usual = (LAYER_TOLERANCE if whole else GEMM_TOLERANCE) * (FP8_ALLOWANCE if fp8 else 1)
-                if contender.name != Tetrad.name:  # only checked for being driven correctly: it rounds in its own way
-                    usual = REQUANTIZED_TOLERANCE if fp8 else 0.05
-                most = REQUANTIZED_TOLERANCE if whole and work.case.shape.input_format else usual
-                if not ((worst := float(errors.max())) <= most and errors.quantile(0.95) <= usual):
-                    raise WrongResultError(f"{name} is wrong on {row.case} ({work.stage}): a row is off by {worst:.2g}")
-                row.error[name] = max(row.error[name], worst)
+                error = check.own_error(work, name) if contender.name == Tetrad.name else check.rival_error(work, name)
+                row.error[name] = max(row.error[name], error)
                 row.us[name].append(timing.microseconds(call, self._device, self._method) / work.copies)
         read_us = self.floors.read_us(work.weight_bytes() * work.copies) / work.copies
         row.bytes += work.least_bytes()

@@ -1,7 +1,7 @@
 """Seeded weights and inputs for a case, and the float64 results that they should give."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -132,18 +132,30 @@ class Workload:
     def flops(self) -> int:
         return 2 * int((self.route_experts >= 0).sum()) * sum(w.shape[1] * w.shape[2] for w in self.weights)
 
-    def expected(self) -> Tensor:
-        """float64, with NaN in the rows that are not to be written."""
+    def expected(self, intermediate: Tensor | None = None) -> Tensor:
+        """float64, with NaN in the rows that are not to be written. A layer may start from a given `intermediate`."""
         result = torch.full_like(self.out, 0 if self.stage == "layer" else torch.nan, dtype=torch.float64)
-        for expert in self.route_experts[self.route_experts >= 0].unique().tolist():
-            routes = (self.route_experts == expert).nonzero()[:, 0]
-            x = self.x[routes // self.top_k]
+        for expert, routes in self._routes_by_expert():
             if self.stage == "layer":
-                y = self._layer(x, expert) * self.router_weights.flatten()[routes, None]
-                result.index_add_(0, routes // self.top_k, y)
+                rows = self._activated(routes, expert) if intermediate is None else intermediate[routes]
+                y = self._project(self._as_input(rows, self.weights[-1:]), "down", expert)
+                result.index_add_(0, routes // self.top_k, y * self.router_weights.flatten()[routes, None])
             else:
-                result[routes] = self._as_input(x, self.weights[:1]) @ self._values(self.weights[0], expert).T
+                x = self._as_input(self.x[routes // self.top_k], self.weights[:1])
+                result[routes] = x @ self._values(self.weights[0], expert).T
         return result
+
+    def expected_intermediate(self) -> Tensor:
+        """A layer's activated values for each route, as `expected` gives its result."""
+        shape = len(self.route_experts), self.case.shape.intermediate
+        result = self.x.new_full(shape, torch.nan, dtype=torch.float64)
+        for expert, routes in self._routes_by_expert():
+            result[routes] = self._activated(routes, expert)
+        return result
+
+    def _routes_by_expert(self) -> Iterator[tuple[int, Tensor]]:
+        for expert in self.route_experts[self.route_experts >= 0].unique().tolist():
+            yield expert, (self.route_experts == expert).nonzero()[:, 0]
 
     def _as_input(self, rows: Tensor, meets: list[QuantizedWeight]) -> Tensor:
         """In float64, after any quantization."""
@@ -152,18 +164,16 @@ class Workload:
         fixed_scale = rows.new_tensor(shared_input_scale(meets), dtype=torch.float32)
         return kind.row_values(rows.bfloat16(), fixed_scale, torch.float64)
 
-    def _layer(self, x: Tensor, expert: int) -> Tensor:
-        options = self.model.options
-
-        def project(rows: Tensor, name: str) -> Tensor:
-            y, bias = rows @ self._values(getattr(self.model, name), expert).T, options.get(f"{name}_bias")
-            return y if bias is None else y + bias[expert].to(y.device)
-
-        x = x[:, options["input_columns"][expert]] if "input_columns" in options else x
-        x = self._as_input(x, self.weights[:-1])
+    def _activated(self, routes: Tensor, expert: int) -> Tensor:
+        x, columns = self.x[routes // self.top_k], self.model.options.get("input_columns")
+        x = self._as_input(x if columns is None else x[:, columns[expert]], self.weights[:-1])
         names = ("up",) if self.model.gate is None else ("gate", "up")
-        values = torch.stack([project(x, name) for name in names], dim=-1).flatten(1)
-        return project(self._as_input(self.model.activation.apply(values), self.weights[-1:]), "down")
+        values = torch.stack([self._project(x, name, expert) for name in names], dim=-1).flatten(1)
+        return self.model.activation.apply(values)
+
+    def _project(self, rows: Tensor, name: str, expert: int) -> Tensor:
+        y, bias = rows @ self._values(getattr(self.model, name), expert).T, self.model.options.get(f"{name}_bias")
+        return y if bias is None else y + bias[expert].to(y.device)
 
     def _values(self, w: QuantizedWeight, expert: int) -> Tensor:
         rows = rows_of(w, Part(slice(expert, expert + 1)))
@@ -171,11 +181,3 @@ class Workload:
         values = format_of(w).dequantize(rows, torch.float64)
         values = self.case.shape.input_kind.weight_values(scheme, values, rows.scales)
         return values[0] if w.global_scale is None else values[0] * w.global_scale[expert]
-
-
-def row_errors(actual: Tensor, expected: Tensor) -> Tensor:
-    """The relative L2 error of each row that should have been written. NaN if it holds one."""
-    errors = []
-    for got, want in zip(actual.split(8192), expected.split(8192), strict=True):
-        errors.append(((got - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-300))[~want[:, 0].isnan()])
-    return torch.cat(errors)

@@ -1,121 +1,100 @@
-"""Where a model keeps its routed experts, and what its config says about them. It goes by the tensors present."""
+"""What each model's experts compute. A config's `hidden_act` is often not all of it, and a GGUF header has none.
+
+The facts are those of transformers' experts classes, against which a test checks them, and of llama.cpp's graphs.
+"""
 
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
-from tetrad.checkpoints.readers.module import Module, Settings
-from tetrad.checkpoints.storage.checkpoint import Checkpoint, setting
+from tetrad.checkpoints.storage.checkpoint import Contents, setting, text_levels
 from tetrad.specs.activations import ALIASES
 
-_PROJECTIONS = {
-    **dict.fromkeys(["gate_up_proj", "input_linear", "ffn_gate_up_exps"], "gate_up"),
-    **dict.fromkeys(["gate_proj", "w1", "ffn_gate_exps"], "gate"),
-    **dict.fromkeys(["up_proj", "w3", "ffn_up_exps"], "up"),
-    **dict.fromkeys(["down_proj", "w2", "output_linear", "ffn_down_exps"], "down"),
+_ACTIVATION_KEYS = "mlp_hidden_act", "hidden_act", "hidden_activation", "activation_function"
+_ACTIVATION_NAMES = {**ALIASES, "gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh"}
+
+
+class Architecture(NamedTuple):
+    activation: str = "silu"  # unless the config has one of activation_keys
+    activation_keys: tuple[str, ...] = _ACTIVATION_KEYS
+    defaults: Mapping[str, float] = {}  # of limit, alpha and beta, for a config that leaves them out
+    clamps_before_silu: bool = False  # what GGUF's swiglu_clamp_exp means
+    biased: bool = False  # every projection has a bias
+    interleaved: bool = False  # in a fused matrix, the rows of gate and up alternate
+    lacks: str | None = None  # a step of its experts that Tetrad does not have
+    caveat: str | None = None  # how its model's use of the experts differs from `Experts`
+    known: bool = True
+
+
+_CLAMPED = Architecture(activation_keys=(), defaults={"limit": 10.0}, clamps_before_silu=True)
+_CLAMPED_SWIGLU = Architecture("gpt_oss_swiglu", activation_keys=())  # their configs say "silu"
+GPT_OSS = _CLAMPED_SWIGLU._replace(biased=True, interleaved=True)
+UNKNOWN = Architecture(known=False)
+
+# By transformers' model_type and GGUF's general.architecture. `_key` makes most of their spellings agree.
+_TABLE = {
+    "gpt_oss": GPT_OSS,
+    "openai_privacy_filter": _CLAMPED_SWIGLU._replace(biased=True),
+    "minimax_m3 minimax_m3_vl": _CLAMPED_SWIGLU,
+    "deepseek_v4 deepseek_v41": _CLAMPED._replace(activation_keys=_ACTIVATION_KEYS),
+    "glm5_next hy_v4 hy_v4_vl": _CLAMPED,
+    "deepseek deepseek2 deepseek32 deepseek4 deepseek41 maple": Architecture(clamps_before_silu=True),
+    "kimi_k3 kimi_k31": Architecture("situ"),
+    "inkling2 inkling2_loop": Architecture("situ", activation_keys=(), defaults={"alpha": 4.0, "beta": 25.0}),
+    "gemma4 diffusion_gemma": Architecture("gelu_tanh", activation_keys=("hidden_activation",)),
+    "grok": Architecture("gelu_tanh"),
+    "nemotron_h nemotron_h_moe": Architecture("relu2"),
+    "smallthinker": Architecture("relu"),
+    "aria lfm2_moe step3p5 step3p7": Architecture(activation_keys=()),
+    "ergo muse_spark": Architecture(lacks="normalize each expert's result"),
+    "llama4": Architecture(
+        caveat="multiplies an expert's input by its router weight, not its output. Scale x, and pass weights of 1"
+    ),
+    "longcat_flash": Architecture(
+        caveat="also routes to experts that return their input. The layer skips those ids, so add their share"
+    ),
+    # Plain gated experts, by their names in transformers
+    """afmoe axk1 axk2 bailing_hybrid beam cohere2_moe dbrx deepseek_ocr2 deepseek_v2 deepseek_v3 deepseek_v32 dots1
+    dots3_note ernie4_5_moe ernie4_5_vl_moe exaone_moe flex_olmo flint glm4_moe glm4_moe_lite glm4v_moe glm_moe_dsa
+    granitemoe granitemoe_swa granitemoehybrid granitemoeshared hunyuan_v1_moe hy_v3 inkling jamba kimi_k2 kimi_k25
+    kimi_linear kolibri1 kolibri1_1 laguna lara_mini mellum mimo_v2_flash minicpm5_moe minimax minimax_m2 mistral4
+    mistral_large4 mixtral olmoe phimoe qwen2_moe qwen3_5_moe qwen3_moe qwen3_next qwen3_omni_moe qwen3_omni_moe_talker
+    qwen3_vl_moe qwen4_exp qwen4_moe solar_open unlimited_ocr zaya""": Architecture(),
+    # and those that only llama.cpp has, or spells in its own way
+    """arctic bailingmoe bailingmoe2 bailingmoe3 clover_moe deepseek2-ocr glm-dsa granite granite_swa granitehybrid
+    grovemoe hunyuan-moe k2-horizon llada-moe llama maion-coder metis16 mimo2 minicpm minimax-01 mistral3 refact rnd1
+    step35 xing4_0 zaya1 zonos3""": Architecture(),
 }
-# Without an expert's number, a tensor stacks all experts.
-_EXPERT_TENSOR = re.compile(
-    r"(?P<prefix>(?:.+\.)?(?:layers|blocks|blk)\.(?P<layer>\d+)\."
-    r"(?:(?:.+\.)?experts\.(?:(?P<expert>\d+)\.)?|block_sparse_moe\.(?=\w+_linear)|(?=ffn_\w+_exps))"
-    rf"(?P<projection>{'|'.join(_PROJECTIONS)}))(?:[._].+)?"
-)
-_ACTIVATION_NAMES = {"gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh"}
-_CONSTANTS = {
-    "gpt_oss_swiglu": {"alpha": "swiglu_alpha", "beta": "swiglu_beta"},
-    "situ": {"alpha": "activation_situ_beta", "beta": "activation_situ_linear_beta"},
-}
 
 
-class Found(NamedTuple):
-    layer: int
-    projection: str
-    expert: int | None
-    prefix: str
-    name: str
+def _key(name: object) -> str:
+    """gptoss for gpt_oss, gpt-oss and GptOssForCausalLM; gemma4 for gemma4_text."""
+    return re.sub(r"[-_.]", "", re.sub(r"_text$|For[A-Z]\w*$", "", str(name))).lower()
 
 
-def _is(checkpoint: Checkpoint, model_type: str) -> bool:
-    return model_type in (checkpoint.config.get("model_type"), setting(checkpoint.config, "model_type"))
+_BY_KEY = {_key(name): architecture for names, architecture in _TABLE.items() for name in names.split()}
 
 
-def _activation(checkpoint: Checkpoint) -> Any:
-    if _is(checkpoint, "gpt_oss"):  # its config says "silu"
-        return "gpt_oss_swiglu"
-    name = setting(checkpoint.config, "mlp_hidden_act", "hidden_act", "hidden_activation")
-    return _ACTIVATION_NAMES.get(str(name), name) or ("situ" if _is(checkpoint, "kimi_k3") else "silu")
+def identify(contents: Contents, layer_tensors: Iterable[str]) -> Architecture:
+    """An unknown model with gpt-oss's tensors is taken for a descendant of it."""
+    classes = contents.config.get("architectures")
+    names = [level.get("model_type") for level in text_levels(contents.config)]
+    names += classes if isinstance(classes, list) else []
+    if known := [_BY_KEY[key] for key in map(_key, names) if key in _BY_KEY]:
+        return next((each for each in known if each != Architecture()), known[0])  # Kimi K3 wraps a plain model
+
+    suffixes = {re.split(r"[._]", name)[-1] for name in layer_tensors}
+    clamped_with_biases = "bias" in suffixes and setting(contents.config, "swiglu_limit")
+    if ("blocks" in suffixes or clamped_with_biases) and stated_activation(contents, UNKNOWN) in (None, "silu"):
+        return GPT_OSS._replace(known=False, biased="bias" in suffixes)
+    return UNKNOWN
 
 
-def activation_options(checkpoint: Checkpoint, layer: int, chosen: str | None) -> dict[str, Any]:
-    """The model's own, or the `chosen` one with those of the model's constants that it takes."""
-
-    def constant(key: str) -> Any:
-        value = setting(checkpoint.config, key)
-        return (value[layer] if layer < len(value) else None) if isinstance(value, list) else value
-
-    if chosen is None and constant("swiglu_limits"):
-        raise ValueError(
-            f"layer {layer} of {checkpoint.source} clamps after its SiLU (swiglu_limits), which Tetrad does not. "
-            f"To clamp before it, which differs slightly, pass activation='silu', limit={constant('swiglu_limits')}"
-        )
-    name = _activation(checkpoint) if chosen is None else chosen
-    constants = {option: constant(key) for option, key in _CONSTANTS.get(ALIASES.get(str(name), str(name)), {}).items()}
-    return {"activation": name, "limit": constant("swiglu_limit") or None, **constants}
+def stated_activation(contents: Contents, architecture: Architecture) -> str | None:
+    """Under Tetrad's name, if the config has one that the model follows."""
+    stated = setting(contents.config, *architecture.activation_keys)
+    return _ACTIVATION_NAMES.get(str(stated), str(stated)) if stated else None
 
 
-def search(checkpoint: Checkpoint) -> Iterator[Found]:
-    for match in map(_EXPERT_TENSOR.fullmatch, checkpoint.names):
-        if match and "mtp" not in match["prefix"].split("."):  # a multi-token prediction head numbers its own layers
-            expert = int(match["expert"]) if match["expert"] else None
-            yield Found(int(match["layer"]), _PROJECTIONS[match["projection"]], expert, match["prefix"], match[0])
-
-
-def expert_layers(checkpoint: Checkpoint) -> list[int]:
-    if layers := sorted({found.layer for found in search(checkpoint)}):
-        return layers
-    raise ValueError(
-        f"{checkpoint.source} has no routed experts: no tensor is named like layers.L.mlp.experts.E.up_proj"
-    )
-
-
-def find_layer(checkpoint: Checkpoint, layer: int) -> dict[str, list[Module]]:
-    """Each expert's "gate", if it has one, "up" and "down"."""
-    prefixes: dict[str, dict[int | None, str]] = {}
-    counts = [setting(checkpoint.config, "n_routed_experts", "num_experts", "num_local_experts")]
-    for found in search(checkpoint):
-        if found.layer == layer:
-            other = prefixes.setdefault(found.projection, {}).setdefault(found.expert, found.prefix)
-            if other != found.prefix:
-                raise ValueError(f"layer {layer} is ambiguous: there is both {other} and {found.prefix}")
-            counts += checkpoint.shape(found.name)[:1] if found.expert is None else [found.expert + 1]
-    if not prefixes:
-        layers = expert_layers(checkpoint)
-        dense = any(re.search(rf"(^|\.)(layers|blocks|blk)\.{layer}\.", name) for name in checkpoint.names)
-        listed = f"{layers[0]} to {layers[-1]}" if len(layers) == layers[-1] - layers[0] + 1 > 2 else str(layers)
-        raise ValueError(f"layer {layer} {'is a dense layer' if dense else 'does not exist'}; expert layers: {listed}")
-    count = max(1, *(count for count in counts if isinstance(count, int)))
-    settings, transposed = Settings(checkpoint), _is_transposed(checkpoint, prefixes)
-
-    def module(projection: str, expert: int) -> Module:
-        for stored, half in (projection, None), ("gate_up", {"gate": 0, "up": 1}.get(projection)):
-            for key, index in (expert, None), (None, expert):
-                if (prefix := prefixes.get(stored, {}).get(key)) and (stored == projection or half is not None):
-                    interleaved = _is(checkpoint, "gpt_oss") or f"{prefix}_blocks" in checkpoint.names
-                    return Module(checkpoint, settings, prefix, index, half, interleaved, transposed)
-        known = next(iter(prefixes.get(projection, next(iter(prefixes.values()))).values()))
-        like = re.sub(r"experts\.\d+\.", f"experts.{expert}.", known)
-        raise ValueError(
-            f"layer {layer} of {checkpoint.source} has no {projection} projection for expert {expert} of {count}, "
-            f"in tensors like {like}; a shard may be missing, so fetch the checkpoint again"
-        )
-
-    gated = "gate" in prefixes or "gate_up" in prefixes or _activation(checkpoint) != "relu2"
-    names = ("gate", "up", "down") if gated else ("up", "down")
-    return {name: [module(name, expert) for expert in range(count)] for name in names}
-
-
-def _is_transposed(checkpoint: Checkpoint, prefixes: dict[str, dict[int | None, str]]) -> bool:
-    """Some models stack gate_up as [E, H, 2 * I] and down as [E, I, H]. ModelOpt halves the H and the I."""
-    names = [prefixes.get(projection, {}).get(None) for projection in ("gate_up", "down")]
-    first, second = (checkpoint.shape(name)[1:] if name and name in checkpoint.names else [] for name in names)
-    return len(second) == 2 and any(first == [second[1] / packed, 2 * packed * second[0]] for packed in (1, 2))
+def needs_gate(contents: Contents, architecture: Architecture) -> bool:
+    return (stated_activation(contents, architecture) or architecture.activation) != "relu2"

@@ -1,17 +1,28 @@
 """Loading one expert layer, or one rank's share of it, from a checkpoint."""
 
 import os
+import warnings
 from typing import Any
 
 import torch
 
 from tetrad.api.experts import Experts
-from tetrad.checkpoints import architectures, shares
+from tetrad.checkpoints import architectures, formula, names, shares
 from tetrad.checkpoints.readers import projections
+from tetrad.checkpoints.readers.module import DAMAGED
 from tetrad.checkpoints.storage import Checkpoint, open_checkpoint
-from tetrad.specs import checks
+from tetrad.specs import activations, checks
 from tetrad.specs.chips import default_device
 from tetrad.specs.dtypes import check_dtype
+
+# For each option that the loader may find, what asks for none of it.
+_NONE_OF_IT = {
+    "limit": "limit=math.inf",
+    **{name: f"the {name} that you want" for name in ("alpha", "beta", "input_columns")},
+    **{name: f"zeros as {name}" for name in ("gate_bias", "up_bias", "down_bias")},
+    "expert_map": "expert_map=torch.arange(local_experts, dtype=torch.int32), for local ids",
+    "gate": "the weights to Experts yourself",
+}
 
 
 def load_experts(
@@ -24,6 +35,8 @@ def load_experts(
     tp: tuple[int, int] = (0, 1),
     quantize: str | None = None,
     group_size: int | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
     **options: Any,
 ) -> Experts:
     """The routed experts of one layer of a checkpoint, with exactly the values that its format means.
@@ -37,13 +50,19 @@ def load_experts(
         ep: (rank, size). The module holds this rank's run of experts, and takes global ids.
         tp: (rank, size). The module holds this rank's groups of the intermediate features.
         quantize, group_size: for a checkpoint that is not quantized, the arguments of `tetrad.quantize`.
-        options: passed to `Experts`. The activation and biases default to the model's own.
+        revision, token: for a hub id, the branch, tag or commit, and the access token. False sends none.
+        options: passed to `Experts`. The activation, biases and expert_map default to the model's and the rank's own.
+            None erases one of those, with a warning.
 
     With `ep` or `tp`, the ranks' outputs sum to the whole layer's.
     """
     check_dtype(dtype)
     device = default_device() if device is None else torch.device(device)
-    arguments = read_layer(open_checkpoint(source), layer, ep, tp, quantize, group_size, options.get("activation"))
+    checks.instance("revision", revision, str | None)
+    checks.instance("token", token, str | bool | None)
+    checkpoint = open_checkpoint(source, revision=revision, token=token)
+    arguments = read_layer(checkpoint, layer, ep, tp, quantize, group_size, options.pop("activation", None))
+    _warn_of_erased(arguments, options)
     return Experts(**{**arguments, **options}, device=device, dtype=dtype)
 
 
@@ -61,12 +80,34 @@ def read_layer(
     shares.check_split("ep", ep)
     shares.check_split("tp", tp)
     projections.check_rounding(quantize, group_size)
-    modules = architectures.find_layer(checkpoint, layer)
-    projections.check_settings(modules["up"][0])
-    arguments = architectures.activation_options(checkpoint, layer, activation)
+    found = names.of_layer(checkpoint, layer)
+    architecture = architectures.identify(checkpoint.contents, (each.name for each in found.tensors))
+    projections.check_settings(checkpoint)
+    for name in found.others:
+        raise ValueError(f"{name} is a step within each expert that `Experts` does not have; use from_pretrained")
+    arguments = formula.activation_options(checkpoint, architecture, layer, activation)
+    modules = names.find_projections(checkpoint, layer, found.tensors, architecture)
     mine = shares.share("ep", ep, len(modules["up"]), "experts")
     if ep[1] > 1:
         arguments["expert_map"] = torch.full((len(modules["up"]),), -1, dtype=torch.int32)
         arguments["expert_map"][mine.start : mine.stop] = torch.arange(len(mine))
+    for module in (each[e] for each in modules.values() for e in mine if architecture.biased):
+        if not module.has("bias"):
+            module.refuse("bias", f"is missing, though this model's experts have a bias on each projection; {DAMAGED}")
     read = {name: [projections.read(each[e], quantize, group_size) for e in mine] for name, each in modules.items()}
     return arguments | shares.assemble(read, tp)
+
+
+def _warn_of_erased(found: dict[str, Any], options: dict[str, Any]) -> None:
+    """None is the default of these in `Experts`, so a wrapper may pass it without meaning to."""
+    defaults = activations.FORMULAS.get(activations.ALIASES.get(str(found["activation"]), str(found["activation"])))
+    for name, none_of_it in _NONE_OF_IT.items():
+        value = found.get(name)
+        is_the_default = isinstance(value, int | float) and value == getattr(defaults, name, None)
+        if name in options and options[name] is None and value is not None and not is_the_default:
+            warnings.warn(
+                f"{name}=None erases the {name} that load_experts found for this layer. To keep it, leave {name} out. "
+                f"To do without it, pass {none_of_it}.",
+                RuntimeWarning,
+                stacklevel=3,
+            )

@@ -4,6 +4,8 @@ import argparse
 import dataclasses
 import functools
 import json
+import os
+import warnings
 from collections.abc import Callable
 from importlib import metadata, util
 from pathlib import Path
@@ -15,14 +17,17 @@ from tqdm import tqdm
 from tetrad.bench import cases, costs, timing
 from tetrad.bench.runner import Row, Runner
 from tetrad.bench.workloads import Model, random_model
-from tetrad.checkpoints import architectures
+from tetrad.checkpoints import names
 from tetrad.checkpoints.layers import read_layer
 from tetrad.checkpoints.storage import open_checkpoint
 from tetrad.checkpoints.storage.checkpoint import setting
 from tetrad.formats import catalog, inputs
 from tetrad.formats.weight import format_of
 from tetrad.runtime import choice
+from tetrad.runtime.options import PYTORCH
+from tetrad.specs.activations import FORMULAS
 from tetrad.specs.chips import Target, chip, default_device
+from tetrad.specs.files import write_atomically
 from tetrad.specs.version import VERSION
 
 HELP = "check and time a layer on this machine"
@@ -36,6 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ep", type=int, default=1, metavar="N", help="take the first of N expert-parallel ranks")
     parser.add_argument("--tp", type=int, default=1, metavar="N", help="take the first of N tensor-parallel ranks")
     parser.add_argument("--quantize", choices=catalog.FORMATS, help="for a checkpoint that is not quantized")
+    parser.add_argument("--activation", choices=FORMULAS, help="in place of the checkpoint's own")
+    parser.add_argument("--limit", type=float, help="clamp gate and up at this, in place of the checkpoint's own")
     parser.add_argument("--input-format", choices=inputs.NAMES, help="quantize the activations too")
     parser.add_argument("--backend", metavar="NAME", help="as TETRAD_BACKEND: wgmma, mma, triton or pytorch")
     parser.add_argument(
@@ -80,7 +87,7 @@ def _run(args: argparse.Namespace) -> None:
         """At once, so that a run that is killed keeps what it has measured."""
         report.update(results)
         if args.json:
-            args.json.write_text(json.dumps(report, indent=1) + "\n")
+            _write(args.json, json.dumps(report, indent=1) + "\n")
 
     labels = [case.label for _, listed in jobs for case in listed]
     width = max(map(len, labels), default=4)
@@ -107,17 +114,36 @@ def _run(args: argparse.Namespace) -> None:
             print(f"quantizing to {format}: {once}; once per route, {each['per_route_us']:.1f} us")
 
 
+def _write(path: Path, text: str) -> None:
+    if _is_stream(path):
+        path.write_text(text)
+    else:
+        write_atomically(path.resolve(), text.encode())
+
+
+def _is_stream(path: Path) -> bool:
+    """Such as a pipe, which must not be replaced."""
+    return path.exists() and not path.is_file()
+
+
 def _check(args: argparse.Namespace, suites: list[str], device: torch.device) -> None:
     if suites and (args.checkpoint or args.input_format):
         raise ValueError("--suite has its own cases, so it cannot be combined with a checkpoint or --input-format")
-    if not args.checkpoint and (args.layer is not None or args.ep != 1 or args.tp != 1 or args.quantize):
-        raise ValueError("--layer, --ep, --tp and --quantize need a checkpoint")
+    of_a_checkpoint = args.layer, args.quantize, args.activation, args.limit
+    if not args.checkpoint and (args.ep != 1 or args.tp != 1 or any(each is not None for each in of_a_checkpoint)):
+        raise ValueError("--layer, --ep, --tp, --quantize, --activation and --limit need a checkpoint")
+    if args.limit is not None and not args.limit > 0:
+        raise ValueError(f"--limit must be positive, got {args.limit}")
+    if args.backend and choice.parse_setting(args.backend, "--backend")[0] is not PYTORCH and device.type == "cpu":
+        warnings.warn(f"--backend {args.backend} is for a GPU, and there is none", RuntimeWarning, stacklevel=1)
     if device.type != "cuda" and (suites or args.against):
         raise ValueError(f"{'--suite' if suites else '--against humming'} needs a GPU, and PyTorch finds none")
     if args.against and not util.find_spec("humming"):
         raise ValueError("--against humming needs the package humming-kernels")
-    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
-        raise ValueError(f"--json {args.json} must name a file in a folder that exists")
+    if args.json and (
+        args.json.is_dir() or not (_is_stream(args.json) or os.access(args.json.resolve().parent, os.W_OK))
+    ):
+        raise ValueError(f"--json {args.json} must name a file in a folder that exists and can be written")
 
 
 def _seeded_jobs(suites: list[str], input_format: str | None, device: torch.device) -> list[_Job]:
@@ -136,12 +162,13 @@ def _seeded_jobs(suites: list[str], input_format: str | None, device: torch.devi
 
 def _checkpoint_jobs(args: argparse.Namespace, device: torch.device) -> list[_Job]:
     checkpoint = open_checkpoint(args.checkpoint)
-    layer = architectures.expert_layers(checkpoint)[0] if args.layer is None else args.layer
-    options = read_layer(checkpoint, layer, (0, args.ep), (0, args.tp), args.quantize)
+    layer = names.expert_layers(checkpoint)[0] if args.layer is None else args.layer
+    options = read_layer(checkpoint, layer, (0, args.ep), (0, args.tp), args.quantize, activation=args.activation)
+    options |= {} if args.limit is None else {"limit": args.limit}
     options.pop("expert_map", None)  # the cases route to local experts only
     gate, up, down = (w and w.to(device) for w in map(options.pop, ("gate", "up", "down")))
     experts, hidden, intermediate = down.shape
-    top_k = min(setting(checkpoint.config, "num_experts_per_tok") or 8, experts)
+    top_k = min(setting(checkpoint.contents.config, "num_experts_per_tok") or 8, experts)
     shape = cases.Shape(
         f"{Path(args.checkpoint).name} #{layer}", experts, hidden, intermediate, top_k, input_format=args.input_format
     )

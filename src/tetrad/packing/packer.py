@@ -4,6 +4,7 @@ One GEMM's weights are a list of projections: one matrix, or gate and up, whose 
 """
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -86,6 +87,13 @@ def check_values(projections: Sequence[Projection], scheme: Scheme) -> str | Non
                     raise ValueError(message)
                 fp16_fault = fp16_fault or f"{message}; use torch.bfloat16 activations"
     return fp16_fault
+
+
+def warn_of_new_fp16_fault(before: str | None, after: str | None, device: torch.device) -> None:
+    """For values that have been replaced in place. A call checks its type, but a graph's replay is no call."""
+    if after and not before and device.type == "cuda":
+        message = f"{after}. A CUDA graph that was captured with FP16 activations must not be replayed."
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 @torch.no_grad()

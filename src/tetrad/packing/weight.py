@@ -13,6 +13,7 @@ from tetrad.formats.weight import QuantizedWeight
 from tetrad.packing import packer
 from tetrad.packing.layout import Layout
 from tetrad.specs import checks
+from tetrad.specs.limits import MAX_EXPERTS
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +52,13 @@ class PackedWeight:
         return self.data.nbytes
 
     def to(self, device: torch.device | str | int) -> "PackedWeight":
-        return replace(self, data=self.data.to(torch.device(device)))
+        data = self.data.to(torch.device(device))
+        # Two objects must not share bytes: `pack(out=)` would update the fp16_fault of only one.
+        return self if data is self.data else replace(self, data=data)
 
     def unpack(self) -> QuantizedWeight:
         """The packed values, exactly. An NVFP4 scale's sign, or its being zero, comes back in the codes."""
+        check_data("data", self.data, layout_of(self))
         layout, by_group = layout_of(self), (*self.shape[:-1], self.scheme.groups(self.k))
         codes = self.data.new_empty((*self.shape[:-1], self.k // 2))
         scales = self.data.new_empty(by_group, dtype=self.scheme.scale_dtype)
@@ -81,12 +85,15 @@ def pack(w: QuantizedWeight, *, out: PackedWeight | None = None, input_format: s
     scheme = packer.choose_scheme(projections, inputs.kind_named(input_format))
     if out is not None:
         checks.instance("out", out, PackedWeight)
+        check_data("out.data", out.data, layout_of(out))
         if out.shape != w.shape:
             raise ValueError(f"out has shape {list(out.shape)}, but w has {list(w.shape)}")
         if out.scheme != scheme:
             raise ValueError(f"out holds {out.scheme.name}, but w and input_format give {scheme.name}")
     fp16_fault = packer.check_values(projections, scheme)
-    if out is None:
+    if out is not None:
+        packer.warn_of_new_fp16_fault(out.fp16_fault, fp16_fault, out.device)
+    else:
         layout = packer.layout_for(projections, scheme)
         data = packer.allocate(projections, layout, w.device)
         out = PackedWeight(data, layout.n, layout.k, dense=len(w.shape) == 2, scheme=scheme)
@@ -97,3 +104,9 @@ def pack(w: QuantizedWeight, *, out: PackedWeight | None = None, input_format: s
 
 def layout_of(p: PackedWeight) -> Layout:
     return Layout(p.scheme, p.n, p.k, p.has_bias)
+
+
+def check_data(name: str, data: Tensor, layout: Layout) -> None:
+    """Anyone can build a PackedWeight around a tensor, and a kernel would read past the end of a short one."""
+    checks.tensor(name, data, (torch.uint8,), ("experts", layout.expert_bytes))
+    checks.integer(f"the number of experts in {name}", data.shape[0], 1, MAX_EXPERTS)

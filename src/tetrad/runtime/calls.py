@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tetrad.backends.operations import GemmTensors, LayerTensors
-from tetrad.runtime import call_cache
+from tetrad.runtime import call_cache, gradients
 from tetrad.specs.routing import GemmRouting, LayerRouting
 
 Tensors = TypeVar("Tensors", bound=GemmTensors | LayerTensors)
@@ -36,7 +36,7 @@ def run(operation: Operation[Tensors, Routing], tensors: Tensors, routing: Routi
     if signature is None:
         out = operation.check(tensors, routing, out)
         operation.trace(tensors, routing, out)
-        return out
+        return gradients.traced_with_refusing_backward(out, (*tensors, *routing)) if torch.is_grad_enabled() else out
 
     known = call_cache.look_up(signature)
     if known is None:
@@ -46,7 +46,7 @@ def run(operation: Operation[Tensors, Routing], tensors: Tensors, routing: Routi
     elif out is None:
         out = known.new_out(tensors.x)
     known.launcher(tensors, routing, out)
-    return out
+    return gradients.with_refusing_backward(out, (*tensors, *routing)) if torch.is_grad_enabled() else out
 
 
 def _maker_of(out: Tensor, x: Tensor) -> Callable[[Tensor], Tensor]:

@@ -11,8 +11,9 @@ import torch
 from tetrad.backends.operations import Backend
 from tetrad.formats.inputs import FP8_INPUT, UNQUANTIZED, InputKind
 from tetrad.runtime import call_cache
+from tetrad.runtime.first_use import TriedBackend
 from tetrad.runtime.options import MMA, OPTIONS, PYTORCH, WGMMA, BackendOption, Request
-from tetrad.specs.chips import CHIPS, Target, chip, compute_capability
+from tetrad.specs.chips import CHIPS, MEASURED_ARCH, Target, chip, compute_capability
 
 
 class _Forced(NamedTuple):
@@ -50,21 +51,32 @@ def backend(device: torch.device, input_kind: InputKind) -> Backend:
             f"input_format 'fp8' needs the wgmma backend, but {refusal(WGMMA, target)}. Leave it out, or set "
             "TETRAD_BACKEND=pytorch for the same results, slowly."
         )
-    return option.load(Request(device, target, input_kind, forced.configured_for))
+    loaded = option.load(Request(device, target, input_kind, forced.configured_for))
+    if option is PYTORCH or target.arch == MEASURED_ARCH:
+        return loaded
+    later = OPTIONS[OPTIONS.index(option) + 1 :]
+    alternative = next(each for each in later if refusal(each, target, input_kind) is None)
+    return TriedBackend(loaded, device, target, option.name, alternative.name)
 
 
-def _forced(target: Target) -> _Forced:
-    """TETRAD_BACKEND is NAME, or NAME:ARCH for the configuration of another chip. It does not apply to the CPU."""
-    setting = os.environ.get("TETRAD_BACKEND", "").strip()
-    if not setting or target.arch == "cpu":
-        return _Forced(None, target.arch)
-    name, _, other = setting.partition(":")
+def parse_setting(setting: str, given_as: str = "TETRAD_BACKEND") -> tuple[BackendOption, str]:
+    """NAME, or NAME:ARCH for the configuration of another chip. Returns the backend, and ARCH or an empty string."""
+    name, _, other = setting.strip().partition(":")
     option = next((option for option in OPTIONS if option.name == name), None)
     if option is None or (other and (other not in CHIPS or option.chip_refusal(other))):
         names = ", ".join(option.name for option in OPTIONS)
         raise ValueError(
-            f"TETRAD_BACKEND must be one of {names}, or such as mma:sm_86 with a chip that it runs on; got {setting!r}"
+            f"{given_as} must be one of {names}, or such as mma:sm_86 with a chip that it runs on; got {setting!r}"
         )
+    return option, other
+
+
+def _forced(target: Target) -> _Forced:
+    """TETRAD_BACKEND does not apply to the CPU."""
+    setting = os.environ.get("TETRAD_BACKEND", "").strip()
+    if not setting or target.arch == "cpu":
+        return _Forced(None, target.arch)
+    option, other = parse_setting(setting)
     reason = option.chip_refusal(target.arch)
     if not reason and other and option is not PYTORCH:
         needs_bulk_copies = option is MMA and compute_capability(other) >= 90 > compute_capability(target.arch)

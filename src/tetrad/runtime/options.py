@@ -89,7 +89,7 @@ def _load_triton(request: Request) -> Backend:
         _warn(f"{where} has no {fp4} instruction, so input_format emulates one. That is slower than without it.")
     elif fp4 is not None and fp4 not in config.native_formats:
         _warn(f"On {where}, {fp4} is emulated, which is slow. Triton 3.8 and later use its instruction.")
-    return TritonBackend(Gpu(functools.partial(driver.load, request.device.index), config))
+    return TritonBackend(Gpu(functools.partial(driver.DriverKernel, request.device.index), config))
 
 
 def _load_pytorch(request: Request) -> Backend:

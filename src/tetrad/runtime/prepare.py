@@ -31,6 +31,7 @@ def gemm(gemm: Gemm, tensors: GemmTensors, routing: GemmRouting, out: Tensor) ->
         return type(routing)(*(tensor.contiguous() for tensor in routing))
 
     ready, out_rows = ready_tensors(tensors, routing), strides.output_matrix(out)
+    strides.check_packed("p.data", ready.weights)
     strides.check_span("x", max(strides.span(ready.x), len(ready.x) * gemm.input_kind.row_bytes(gemm.weights.k)))
     launcher = choice.backend(out.device, gemm.input_kind).gemm(gemm, ready, ready_routing(routing), out_rows)
     launcher = _refusing_overlap(launcher, ready.x, out_rows)
@@ -60,9 +61,8 @@ def layer(layer: Layer, tensors: LayerTensors, routing: LayerRouting, out: Tenso
     routes = len(out_rows) * (top_k or 1)
     strides.check_span("x", max(strides.span(ready.x), len(ready.x) * kind.row_bytes(layer.gate_up.k)))
     strides.check_span("the intermediate that x makes", routes * kind.row_bytes(layer.intermediate))
-    for name, packed in ("gate_up", tensors.gate_up), ("down", tensors.down):
-        if not strides.is_aligned_run(packed):
-            raise ValueError(f"{name} must be contiguous, and aligned to 16 bytes")
+    strides.check_packed("gate_up", tensors.gate_up)
+    strides.check_packed("down", tensors.down)
     backend = choice.backend(out.device, kind)
     if tensors.workspace is not None:
         _check_workspace(tensors.workspace, backend.workspace_bytes(layer, len(out_rows), top_k), out)
@@ -107,10 +107,11 @@ def _refusing_overlap(
     launcher: Callable[[Tensors, Routing, Tensor], None], x: Tensor, out: Tensor
 ) -> Callable[[Tensors, Routing, Tensor], None]:
     """Addresses are no part of a signature, so each call is tested."""
-    x_span, out_span = strides.span(x), strides.span(out)
+    x_span, out_span, x_rows, out_rows = strides.span(x), strides.span(out), strides.rows_of(x), strides.rows_of(out)
 
     def launch(tensors: Tensors, routing: Routing, out: Tensor) -> None:
-        if -out_span < out.data_ptr() - tensors.x.data_ptr() < x_span:
+        distance = out.data_ptr() - tensors.x.data_ptr()
+        if -out_span < distance < x_span and strides.share_bytes(x_rows, out_rows, distance):
             raise ValueError("out overlaps x, and would be overwritten while x is still being read")
         launcher(tensors, routing, out)
 

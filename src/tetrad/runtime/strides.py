@@ -1,7 +1,10 @@
 """Which tensors a kernel can address as they are. torch.compile does not know strides, so this comes after tracing."""
 
+import functools
 import math
+from typing import NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -30,6 +33,32 @@ def output_matrix(out: Tensor) -> Tensor:
 def span(matrix: Tensor) -> int:
     """The bytes from its first element to the end of its last."""
     return matrix.element_size() * ((matrix.shape[0] - 1) * matrix.stride(0) + matrix.shape[1])
+
+
+class Rows(NamedTuple):
+    """Of a matrix, in bytes."""
+
+    number: int
+    length: int
+    stride: int
+
+
+def rows_of(matrix: Tensor) -> Rows:
+    length, stride = (matrix.element_size() * size for size in (matrix.shape[1], matrix.stride(0)))
+    return Rows(len(matrix), length, stride if len(matrix) > 1 else length)
+
+
+@functools.lru_cache(256)
+def share_bytes(first: Rows, second: Rows, distance: int) -> bool:
+    """The second matrix starts `distance` bytes after the first. Column slices of one buffer interleave, but do not."""
+    starts = distance + second.stride * numpy.arange(second.number)
+    nearest = numpy.minimum((starts + second.length - 1) // first.stride, first.number - 1)  # the last to start by then
+    return bool(((nearest >= 0) & (nearest * first.stride + first.length > starts)).any())
+
+
+def check_packed(name: str, packed: Tensor) -> None:
+    if not is_aligned_run(packed):
+        raise ValueError(f"{name} must be contiguous, and aligned to 16 bytes")
 
 
 def check_span(name: str, size: int) -> None:

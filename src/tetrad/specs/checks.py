@@ -1,14 +1,16 @@
 """Checks of public arguments. They read only metadata: they never wait for a GPU, and torch.compile traces them."""
 
+from types import UnionType
+
 import torch
 from torch import Tensor
 
 Shape = tuple[int | str, ...]  # a string names an axis of any size
 
 
-def instance(name: str, value: object, kind: type) -> None:
+def instance(name: str, value: object, kind: type | UnionType) -> None:
     if not isinstance(value, kind):
-        raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
+        raise TypeError(f"{name} must be a {getattr(kind, '__name__', kind)}, got {type(value).__name__}")
 
 
 def integer(name: str, value: int, low: int, high: int) -> None:

@@ -27,6 +27,7 @@ CHIPS = {
     "gfx942": Chip("MI300X, MI325X", 64, dies=8),
     "gfx950": Chip("MI350X, MI355X", 160, ("mxfp4",), dies=8),
 }
+MEASURED_ARCH = "sm_90"  # the one that the kernels have been run on
 _UNKNOWN = Chip("unknown", 64)
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from tetrad.backends import binaries
 from tetrad.backends.cuda.backend import CudaBackend
 from tetrad.backends.cuda.device import Gpu, LaunchShape
 
@@ -59,6 +60,7 @@ class Emulator:
         assert shape.blocks > 0 and shape.blocks % shape.cluster == 0 and shape.cluster <= 8
         assert shape.threads % 32 == 0 and 0 < shape.threads <= 1024
         self.load(program)
+        binaries.note(binaries.digest(repr(program).encode()))
         return Launch(kernel, getattr(self.libraries[program.name], f"run_{kernel}"), shape, arguments)
 
     def launch(self, launches):

@@ -8,6 +8,9 @@ from typing import Any
 
 from tetrad.backends import kernel_cache
 
+# NVRTC knows these from 12.9 on. A cubin also runs on the later chips of its family.
+_FAMILY_BASES = {"sm_103": "sm_100", "sm_121": "sm_120"}
+
 
 class CompileError(RuntimeError):
     """NVRTC is missing, or it refused the source; then the message holds its log."""
@@ -45,6 +48,8 @@ def nvrtc_version() -> tuple[int, int]:
 def build(program: Program, arch: str) -> Binary:
     """The program's binary for an NVRTC architecture such as "sm_90a", from the cache if it is there."""
     version = nvrtc_version()
+    if version < (12, 9):
+        arch = _FAMILY_BASES.get(arch, arch)
     options = [f"--gpu-architecture={arch}", "--std=c++20", "--device-as-default-execution-space", "--ptxas-options=-v"]
     if version >= (12, 4):
         options.append("--minimal")  # leaves out textures and the device runtime, which take time to parse

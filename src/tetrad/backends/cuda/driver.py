@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 from cuda.bindings import driver
 
+from tetrad.backends import binaries
 from tetrad.backends.cuda import compiler
 from tetrad.backends.cuda.device import Launch, LaunchShape
 
@@ -56,6 +57,7 @@ class DriverDevice:
         self._context = _checked(driver.cuDevicePrimaryCtxRetain, _checked(driver.cuDeviceGet, index))
         self._context_address = int(self._context)
         self._modules: dict[str, Any] = {}
+        self._digests: dict[str, str] = {}
         self._functions: dict[tuple[str, str], Any] = {}
         self._loading = threading.Lock()
 
@@ -85,6 +87,7 @@ class DriverDevice:
                 return
             with ThreadPoolExecutor() as pool, self._own_context():
                 for program, binary in zip(missing, pool.map(compiler.build, missing, repeat(self._arch)), strict=True):
+                    self._digests[program.name] = binaries.digest(binary.cubin)
                     self._modules[program.name] = _checked(driver.cuModuleLoadData, binary.cubin)
 
     def prepare(
@@ -98,6 +101,7 @@ class DriverDevice:
                     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                     _checked(driver.cuFuncSetAttribute, function, limit, shape.shared_bytes)
             self._functions[program.name, kernel] = function
+        binaries.note(self._digests[program.name])
         return _Launch(kernel, self._functions[program.name, kernel], shape, self._overlap, arguments)
 
     def launch(self, launches: Sequence[Launch]) -> None:

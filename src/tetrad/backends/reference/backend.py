@@ -6,7 +6,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tetrad.backends.operations import Gemm, GemmLauncher, GemmTensors, Layer, LayerLauncher, LayerTensors
+from tetrad.backends.operations import (
+    VECTOR,
+    Gemm,
+    GemmLauncher,
+    GemmTensors,
+    Layer,
+    LayerLauncher,
+    LayerTensors,
+    intermediate_in,
+)
 from tetrad.backends.reference import routing as forms
 from tetrad.formats.inputs.base import InputKind
 from tetrad.formats.inputs.fp8 import in_16_bits
@@ -14,7 +23,7 @@ from tetrad.formats.slices import Part, parts
 from tetrad.packing import packer
 from tetrad.packing.layout import Layout
 from tetrad.specs.routing import Dense, GemmRouting, Indexed, LayerRouting, Masked
-from tetrad.specs.sizes import ceil_div
+from tetrad.specs.sizes import ceil_div, round_up
 
 _LARGEST_SCALE_IN_FP32 = 2.0**125  # no FP4 value overflows under it, and INT4's scales are smaller
 
@@ -39,7 +48,7 @@ class ReferenceBackend:
         return functools.partial(_run_layer, layer)
 
     def workspace_bytes(self, layer: Layer, rows: int, top_k: int | None) -> int:
-        return 0
+        return rows * (top_k or 1) * round_up(layer.intermediate, VECTOR) * torch.bfloat16.itemsize
 
 
 class _Weights(NamedTuple):
@@ -99,8 +108,11 @@ def _run_layer(layer: Layer, tensors: LayerTensors, routing: LayerRouting, out: 
     def run_routes(route_experts: Tensor, results: Tensor) -> None:
         routes_per_row = len(results) // len(rows)
         for expert, routes in forms.routes_by_expert(route_experts, layer.experts):
-            intermediate = layer.activation.apply(gate_up.multiply(rows[routes // routes_per_row], expert))
-            results[routes] = down.multiply(down.as_input(intermediate.to(out.dtype)), expert).to(out.dtype)
+            products = gate_up.multiply(rows[routes // routes_per_row], expert)
+            intermediate = layer.activation.apply(products).to(out.dtype)
+            if tensors.workspace is not None:
+                intermediate_in(tensors.workspace, layer, len(results), out.dtype)[routes] = intermediate
+            results[routes] = down.multiply(down.as_input(intermediate), expert).to(out.dtype)
 
     if isinstance(routing, Masked):
         run_routes(forms.of_masked(routing, len(out)), out)

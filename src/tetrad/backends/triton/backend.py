@@ -7,7 +7,7 @@ a layer   sort ──► [quantize] ──► gemm ──► [quantize] ──�
 from torch import Tensor
 
 from tetrad.backends import padding
-from tetrad.backends.operations import Gemm, GemmLauncher, GemmTensors, Layer, LayerLauncher, LayerTensors
+from tetrad.backends.operations import VECTOR, Gemm, GemmLauncher, GemmTensors, Layer, LayerLauncher, LayerTensors
 from tetrad.backends.triton import programs, steps
 from tetrad.backends.triton.combine import FEATURES
 from tetrad.backends.triton.device import Gpu
@@ -72,8 +72,8 @@ class _GemmLauncher:
 class _LayerScratch(steps.Scratch):
     def __init__(self, layer: Layer, chunks: steps.Chunks, tokens: int, masked: bool) -> None:
         x_rows = chunks.routes if layer.gathered else tokens
-        super().__init__(layer.experts, chunks, layer.input_kind, (x_rows, layer.gate_up), (chunks.routes, layer.down))
         self.intermediate = self._add(2 * chunks.routes * layer.intermediate)
+        super().__init__(layer.experts, chunks, layer.input_kind, (x_rows, layer.gate_up), (chunks.routes, layer.down))
         self.results = self._add(0 if masked else 2 * chunks.routes * layer.hidden)
 
 
@@ -108,8 +108,8 @@ class _LayerLauncher:
         self._combine_sizes = {
             "experts": layer.experts,
             "top_k": top_k,
-            "vectors": layer.hidden // padding.VECTOR,
-            "out_stride": out.stride(0) // padding.VECTOR,
+            "vectors": layer.hidden // VECTOR,
+            "out_stride": out.stride(0) // VECTOR,
         }
 
     def __call__(self, tensors: LayerTensors, routing: LayerRouting, out: Tensor) -> None:

@@ -1,16 +1,13 @@
 """Compiling one Triton kernel, for any chip. It needs no GPU."""
 
 import inspect
-import threading
 from typing import Any, NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tetrad.backends import kernel_cache
+from tetrad.backends.triton import cache
 from tetrad.specs.chips import compute_capability
-
-_CACHE_LOCK = threading.Lock()  # Triton's settings are global
 
 
 class Program(NamedTuple):
@@ -37,16 +34,14 @@ def gpu_target(arch: str) -> GPUTarget:
 
 
 def build(program: Program, gpu: GPUTarget) -> Binary:
-    """Triton keeps the result, in Tetrad's cache folder if that can be written."""
+    """From the kernel cache, if it is there."""
     names = program.parameters
     types = {name: "constexpr" if name in program.constants else program.types.get(name, "i32") for name in names}
     aligned = {(index,): [["tt.divisibility", 16]] for index, name in enumerate(names) if types[name].endswith("!")}
     signature = {name: kind.removesuffix("!") for name, kind in types.items()}
     source = triton.compiler.ASTSource(program.function, signature, program.constants, aligned)
     hits: list[bool] = []
-    with _CACHE_LOCK, triton.knobs.cache.scope(), triton.knobs.compilation.scope():
-        if (folder := kernel_cache.writable_folder()) is not None:
-            triton.knobs.cache.dir = str(folder / "triton")
+    with cache.in_use(), triton.knobs.compilation.scope():
         triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
         kernel = triton.compile(source, target=gpu, options={"enable_fp_fusion": True} | program.options)
-    return Binary(kernel, folder is not None and all(hits))
+    return Binary(kernel, all(hits))

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from tetrad.backends import binaries
 from tetrad.backends.triton.compiler import Program
 from tetrad.backends.triton.config import Config
 
@@ -13,6 +14,8 @@ Argument = Tensor | int | float | None  # None is a null pointer
 
 
 class Kernel(Protocol):
+    digest: str  # of its binary
+
     def __call__(self, programs: int, /, **arguments: Argument) -> None:
         """Launches that many programs on the current stream, with every argument that is not a constant."""
 
@@ -26,4 +29,5 @@ class Gpu:
     def kernel(self, program: Program) -> Kernel:
         if program.name not in self._kernels:
             self._kernels[program.name] = self.load(program)
+        binaries.note(self._kernels[program.name].digest)
         return self._kernels[program.name]

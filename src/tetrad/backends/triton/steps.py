@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tetrad.backends.padding import VECTOR
+from tetrad.backends.operations import VECTOR
 from tetrad.backends.scratch import Region, ScratchLayout
 from tetrad.backends.triton import activations, programs
 from tetrad.backends.triton.device import Argument, Gpu

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tetrad.checkpoints.readers import matrices
+from tetrad.checkpoints.readers import matrices, zero_points
 from tetrad.checkpoints.readers.matrices import Stored
 from tetrad.checkpoints.readers.module import RUNS, Module
 from tetrad.formats.bits import join_nibbles
@@ -18,6 +18,10 @@ def read(module: Module) -> Stored:
     for key in "version", "format", "checkpoint_format":
         if str(settings.get(key)).lower() in ("gemv", "gemv_fast", "llm-awq", "marlin", "bitblas"):
             module.refuse("qweight", f"has the unsupported {key} {settings[key]!r}; use a 'gptq' or 'gemm' copy")
+    if settings.get("is_marlin_format"):
+        module.refuse("qweight", "is in Marlin's order (is_marlin_format); use a 'gptq' copy")
+    if module.has("w_bf16_to_fp8_scale") and (module.tensor("w_bf16_to_fp8_scale") != 1).any():
+        module.refuse("w_bf16_to_fp8_scale", "passes the weights through FP8; use a copy for 16-bit activations")
     scales = module.tensor("scales", INT4.scale_dtypes, (None, None))
     words, zero_words = (module.tensor(suffix, (torch.int32,), (None, None)) for suffix in ("qweight", "qzeros"))
     groups, n = scales.shape
@@ -31,8 +35,7 @@ def read(module: Module) -> Stored:
         codes, zeros = awq_codes(words), awq_rows(zero_words)
     else:
         codes = gptq_codes(module.tensor("qweight", shape=(None, n)))
-        # Version 1 subtracts from the whole word, so a zero point of 0 borrows from its neighbour.
-        zeros = matrices.nibbles(zero_words + 0x11111111 if _is_version_1(module) else zero_words)[:, :n].T
+        zeros = zero_points.read(module, zero_words, n)
     return matrices.int4(module, codes, "scales", scales.T, zeros, "g_idx")
 
 
@@ -49,10 +52,3 @@ def awq_codes(words: Tensor) -> Tensor:
 def awq_rows(words: Tensor) -> Tensor:
     """int32 [..., C, N / 8] -> nibbles [..., N, C]."""
     return matrices.nibbles(words).unflatten(-1, (-1, 8))[..., _AWQ_NIBBLES].flatten(-2).mT
-
-
-def _is_version_1(module: Module) -> bool:
-    settings = module.settings
-    if "round" in str(settings.get("quant_method")):
-        return "auto_gptq" in str(settings.get("packing_format") or settings.get("backend") or "auto_gptq")
-    return str(settings.get("checkpoint_format") or settings.get("format")).lower() != "gptq_v2"

@@ -1,5 +1,6 @@
 """One expert's projection in a checkpoint: its tensors by suffix, and the checks that all writers share."""
 
+import functools
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -7,31 +8,36 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from tetrad.checkpoints.storage.checkpoint import Checkpoint, setting
+from tetrad.checkpoints.storage.checkpoint import REMEMBERED_CHECKPOINTS, Checkpoint, Contents, setting
 
 RUNS = "Tetrad runs INT4, MXFP4 and NVFP4: use such a copy of the model, or an unquantized one with quantize="
 DAMAGED = "fetch the checkpoint again, or quantize the model again"
 
 
 class Settings(dict[str, Any]):
-    """A quantization_config. Tensors say what the format is; this settles only what they leave open."""
+    """A quantization_config, over its side configs. Tensors say what the format is; this settles what they do not."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        stated = setting(checkpoint.config, "quantization_config")
-        super().__init__(stated if isinstance(stated, dict) else {})
-        self._values: defaultdict[str, list[Any]] = defaultdict(list)
+    def __init__(self, contents: Contents) -> None:
+        for stated in *reversed(contents.side_configs.values()), setting(contents.config, "quantization_config"):
+            self.update(stated if isinstance(stated, dict) else {})
+        self._values: defaultdict[str, dict[str, Any]] = defaultdict(dict)  # each once, under its repr
         self._collect(self)
+
+    @staticmethod
+    @functools.lru_cache(REMEMBERED_CHECKPOINTS)
+    def of(contents: Contents) -> "Settings":
+        return Settings(contents)
 
     def _collect(self, level: dict[str, Any]) -> None:
         for key, value in level.items():
             if isinstance(value, dict) and key not in ("input_activations", "output_activations", "kv_cache_scheme"):
                 self._collect(value)
-            elif value not in self._values[key]:
-                self._values[key].append(value)
+            else:
+                self._values[key].setdefault(repr(value), value)
 
     def anywhere(self, key: str) -> list[Any]:
         """Each value that it has for some module's weights."""
-        return self._values[key]
+        return list(self._values[key].values())
 
 
 @dataclass(frozen=True)
@@ -39,21 +45,26 @@ class Module:
     """Its tensors are named by a suffix, such as "weight_scale"."""
 
     checkpoint: Checkpoint
-    settings: Settings
     prefix: str
     index: int | None = None  # in tensors that stack all experts
     half: int | None = None  # of a matrix that holds both gate (0) and up (1)
     interleaved: bool = False  # their rows alternate
     transposed: bool = False
 
+    @property
+    def settings(self) -> Settings:
+        return Settings.of(self.checkpoint.contents)
+
     def name(self, suffix: str) -> str:
         spellings = [f"{self.prefix}.{suffix}", f"{self.prefix}_{suffix}"]
         if suffix == "weight":
             spellings.append(self.prefix)
-        return next((name for name in spellings if name in self.checkpoint.names), spellings[0])
+        names = self.checkpoint.contents.names
+        is_parameter = self.prefix in names or f"{self.prefix}_blocks" in names  # whose companions cannot be below it
+        return next((name for name in spellings if name in names), spellings[1 if is_parameter else 0])
 
     def has(self, suffix: str) -> bool:
-        return self.name(suffix) in self.checkpoint.names
+        return self.name(suffix) in self.checkpoint.contents.names
 
     def refuse(self, suffix: str, problem: str) -> NoReturn:
         raise ValueError(f"{self.name(suffix)}{'' if self.index is None else f' (expert {self.index})'} {problem}")

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from tetrad.checkpoints.readers import compressed_tensors, gguf_blocks, gptq, plain_fp4
 from tetrad.checkpoints.readers.matrices import Stored
-from tetrad.checkpoints.readers.module import RUNS, Module
+from tetrad.checkpoints.readers.module import RUNS, Module, Settings
+from tetrad.checkpoints.storage.checkpoint import Checkpoint
 from tetrad.formats import weight as weights
 from tetrad.formats.catalog import format_named
 from tetrad.formats.weight import QuantizedWeight
@@ -38,11 +39,11 @@ def _pick(tensor: Tensor | None, rows: slice | Tensor) -> Tensor | None:
     return None if tensor is None else tensor[rows]
 
 
-def check_settings(module: Module) -> None:
-    settings, source = module.settings, module.checkpoint.source
+def check_settings(checkpoint: Checkpoint) -> None:
+    settings, source = Settings.of(checkpoint.contents), checkpoint.source
     if (method := settings.get("quant_method")) and not any(known in str(method).lower() for known in _METHODS):
         raise ValueError(f"{source} has the unsupported quant_method {method!r}. {RUNS}")
-    for key in "transform_config", "rotation", "rotation_config", "adapter":
+    for key in "transform_config", "rotation", "rotation_config", "spinquant_config", "adapter":
         if settings.get(key):
             raise ValueError(f"{source} has a {key}, which Tetrad does not apply; use a copy without one")
 

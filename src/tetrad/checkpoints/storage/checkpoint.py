@@ -1,17 +1,27 @@
 """A checkpoint as a config and named tensors, whatever files hold them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from torch import Tensor
 
+REMEMBERED_CHECKPOINTS = 2  # whose Contents, and what is derived from them, are kept
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    """What the files say of themselves. Loads share one while the files stay the same, so nothing may change it."""
+
+    config: dict[str, Any]
+    names: Collection[str]  # of the tensors
+    side_configs: dict[str, dict[str, Any]] = field(default_factory=dict)  # quantizers' own files, by name
+
 
 class Checkpoint(Protocol):
     source: str
-    config: dict[str, Any]
-
-    @property
-    def names(self) -> Collection[str]: ...
+    contents: Contents
+    unanswered: list[OSError]  # for each side config of which it is unknown whether it exists, why
 
     def shape(self, name: str) -> list[int]: ...
 
@@ -22,10 +32,14 @@ class Checkpoint(Protocol):
         """With `index`, only that entry of the first axis is read."""
 
 
-def setting(config: dict[str, Any], *names: str) -> Any:
-    """The first of these settings that exists. Multimodal models nest them."""
+def text_levels(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The parts of a config that describe its language model, innermost first. Multimodal models nest them."""
     for level in config.get("text_config"), config.get("llm_config"), config:
-        for name in names:
-            if isinstance(level, dict) and level.get(name) is not None:
-                return level[name]
-    return None
+        if isinstance(level, dict):
+            yield level
+
+
+def setting(config: dict[str, Any], *names: str) -> Any:
+    """The first of these settings that exists."""
+    stated = (level.get(name) for level in text_levels(config) for name in names)
+    return next((value for value in stated if value is not None), None)

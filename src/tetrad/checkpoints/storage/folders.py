@@ -1,67 +1,75 @@
-"""Where a checkpoint's files are: in a local folder, or on the Hugging Face Hub, which is asked only when needed."""
+"""Where a checkpoint's files are, and whether one is still what it was."""
 
-import json
-import os
-import re
+import time
+from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
+
+_SECOND = 10**9  # in nanoseconds
 
 
 class MissingFileError(FileNotFoundError, ValueError):
     """Also a ValueError, like every other fault of a checkpoint."""
 
 
-class Folder:
-    """`chosen` is the file that the source names, if it names one. `options` are those of `hf_hub_download`."""
+class UnansweredError(MissingFileError):
+    """The hub did not say whether a file exists: it failed, or it was out of reach (`offline`)."""
 
-    def __init__(self, source: str | os.PathLike[str], **options: Any) -> None:
-        if not isinstance(source, str | os.PathLike):
-            raise TypeError(f"source must be a folder, a file or a hub id, got {type(source).__name__}")
-        self.source, path = os.fspath(source), Path(os.path.expanduser(source))
-        self._options, path = options, path / options.get("subfolder", "")
-        self.local = path.parent if path.is_file() else path if path.is_dir() else None
-        self.chosen: str | None = path.name if path.is_file() else None
-        if self.local is None:
-            hub = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+\.gguf))?", source) if isinstance(source, str) else None
-            if hub is None or hub[1].endswith((".gguf", ".safetensors")):
-                raise MissingFileError(f"source {self.source!r} is neither a folder nor a hub id, nor a file")
-            self._repository, self.chosen = hub[1], hub[2]
+    offline = False
 
+
+class FileVersion(NamedTuple):
+    """Equal for two looks at a file only if it has not changed between them."""
+
+    path: Path
+    stamp: object
+
+    @staticmethod
+    def of(path: Path) -> "FileVersion":
+        status = path.stat()
+        # A second write within one tick of the file system's clock would leave the same times.
+        tick = _SECOND // 50 if status.st_ctime_ns % _SECOND else 2 * _SECOND
+        if abs(time.time_ns() - status.st_ctime_ns) < tick:
+            return FileVersion(path, object())
+        return FileVersion(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+class Folder(ABC):
+    """`chosen` is the file that the source names, if it names one."""
+
+    commit: str | None = None  # on the hub, the one that all its files come from
+
+    def __init__(self, source: str, chosen: str | None) -> None:
+        self.source, self.chosen = source, chosen
+
+    @abstractmethod
     def names(self, suffix: str) -> list[str]:
-        if self.local:
-            return sorted(path.name for path in self.local.glob(f"[!.]*{suffix}") if path.is_file())
-        from huggingface_hub import list_repo_files
+        """Of the files that end so, sorted."""
 
-        try:
-            return sorted(name for name in list_repo_files(self._repository) if name.endswith(suffix))
-        except Exception:  # offline, or no such repository; fetching a file then says which
-            return []
-
+    @abstractmethod
     def find(self, name: str) -> Path | None:
-        if self.local:
-            return path if (path := self.local / name).is_file() else None
-        from huggingface_hub import errors, hf_hub_download
+        """None only if there is no such file."""
 
-        try:
-            return Path(hf_hub_download(self._repository, name, **self._options))
-        except errors.EntryNotFoundError:
-            return None
-        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-            message = f"{self.source!r} is no folder, and the hub did not give its {name}: {error}"
-            raise MissingFileError(message) from error
+    @abstractmethod
+    def is_at_hand(self, name: str) -> bool:
+        """Whether the file is on this machine."""
 
     def require(self, name: str) -> Path:
         if (path := self.find(name)) is None:
-            where = self.source if self.local else f"{self.source!r}, which is no folder and was sought on the hub"
-            raise MissingFileError(f"{name} is missing from {where}")
+            raise MissingFileError(f"{name} is missing from {self.source}")
         return path
 
-    def json(self, name: str) -> dict[str, Any]:
-        data = self.require(name).read_bytes()
-        try:
-            value = json.loads(data)  # from bytes, which allows a byte order mark
-        except ValueError as error:
-            raise ValueError(f"{name} in {self.source} is not valid JSON: {error}") from error
-        if not isinstance(value, dict):
-            raise ValueError(f"{name} in {self.source} must hold a JSON object")
-        return value
+
+class LocalFolder(Folder):
+    def __init__(self, source: str, path: Path, chosen: str | None) -> None:
+        super().__init__(source, chosen)
+        self._path = path
+
+    def names(self, suffix: str) -> list[str]:
+        return sorted(path.name for path in self._path.glob(f"[!.]*{suffix}") if path.is_file())
+
+    def find(self, name: str) -> Path | None:
+        return self._path / name if self.is_at_hand(name) else None
+
+    def is_at_hand(self, name: str) -> bool:
+        return (self._path / name).is_file()

@@ -1,80 +1,100 @@
-"""A GGUF file, or a set of them, as a Checkpoint. Its config is made up from the header, under transformers' names."""
+"""A GGUF file, or the parts of a split one, as a Checkpoint. Its config is the header's keys for its architecture."""
 
+import functools
+import math
 import re
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy
 import torch
-from gguf import GGUFReader
+from gguf import GGMLQuantizationType
 from torch import Tensor
 
-from tetrad.checkpoints.storage.folders import Folder
+from tetrad.checkpoints.storage.checkpoint import REMEMBERED_CHECKPOINTS, Contents
+from tetrad.checkpoints.storage.folders import FileVersion, Folder
+from tetrad.checkpoints.storage.gguf_header import Entry, Header, read_header
 
 _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
-
-# The header does not name the activation. Every other architecture's is SiLU.
-_ACTIVATIONS = {
-    "gpt-oss": "gpt_oss_swiglu",
-    "gemma4": "gelu_tanh",
-    "grok": "gelu_tanh",
-    "kimi-k3": "situ",
-    "nemotron_h_moe": "relu2",
-    "smallthinker": "relu",
+_FLOATS: dict[int, torch.dtype] = {
+    GGMLQuantizationType.F32: torch.float32,
+    GGMLQuantizationType.F16: torch.float16,
+    GGMLQuantizationType.BF16: torch.bfloat16,
 }
+_TRANSFORMERS_NAMES = {"expert_count": "num_experts", "expert_used_count": "num_experts_per_tok"}
+
+
+class _Stored(NamedTuple):
+    path: Path
+    entry: Entry
 
 
 class Gguf:
+    """It keeps the files that it reads mapped, so each load makes its own."""
+
     def __init__(self, folder: Folder) -> None:
         self.source = folder.source
-        readers = [_open(folder, name) for name in _parts(folder)]
-        self._tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
-
-        def field(key: str) -> Any:
-            return None if (found := readers[0].get_field(key)) is None else found.contents()
-
-        architecture = str(field("general.architecture"))
-        limits = "swiglu_limit" if architecture.startswith("deepseek") else "swiglu_limits"
-        self.config = {
-            "hidden_act": _ACTIVATIONS.get(architecture, "silu"),
-            "num_experts": field(f"{architecture}.expert_count"),
-            "num_experts_per_tok": field(f"{architecture}.expert_used_count"),
-            limits: field(f"{architecture}.swiglu_clamp_exp"),
-        }
-
-    @property
-    def names(self) -> Collection[str]:
-        return self._tensors
+        self.unanswered: list[OSError] = []
+        self.contents, self._stored = _read(tuple(FileVersion.of(folder.require(name)) for name in _parts(folder)))
+        self._mapped = functools.cache(functools.partial(numpy.memmap, mode="r"))
 
     def shape(self, name: str) -> list[int]:
-        return [int(size) for size in reversed(self._tensors[name].shape)]
+        return list(self._stored[name].entry.shape)
 
     def block_type(self, name: str) -> str | None:
-        stated = self._tensors[name].tensor_type.name
-        return None if stated in ("F32", "F16", "BF16") else stated
+        kind = self._stored[name].entry.type
+        if not isinstance(kind, GGMLQuantizationType):
+            raise ValueError(f"{name} has the type {kind}, which is newer than the gguf package; use another file")
+        return None if kind in _FLOATS else kind.name
 
     def tensor(self, name: str, index: int | None = None) -> Tensor:
-        stored = self._tensors[name]
-        tensor = torch.tensor(stored.data if index is None else stored.data[index])
-        return tensor.view(torch.bfloat16) if stored.tensor_type.name == "BF16" else tensor
+        path, entry = self._stored[name]
+        dtype = torch.uint8 if self.block_type(name) else _FLOATS[entry.type]
+        shape = entry.shape_in_bytes
+        data = self._mapped(path)[entry.start : entry.start + math.prod(shape)].reshape(shape)
+        if len(shape) == 1:  # its entries are values, not rows of bytes
+            return torch.tensor(data).view(dtype)[... if index is None else index]
+        return torch.tensor(data if index is None else data[index]).view(dtype)
 
 
-def _parts(folder: Folder) -> list[str]:
-    listed = [name for name in ([folder.chosen] if folder.chosen else folder.names(".gguf")) if name]
+def _parts(folder: Folder) -> Iterator[str]:
+    listed = [folder.chosen] if folder.chosen else folder.names(".gguf")
     listed = [name for name in listed if "mmproj" not in name and "imatrix" not in name] or listed
-    if len({_PART.sub("", name) for name in listed}) > 1:
+    if len({_PART.sub(r"\1", name) for name in listed}) > 1:
         raise ValueError(f"{folder.source} holds several GGUF models; add one to the source: {', '.join(listed)}")
     if part := _PART.search(listed[0]):
-        return [f"{listed[0][: part.start()]}-{i + 1:05}-of-{part[1]}.gguf" for i in range(max(int(part[1]), 1))]
-    return listed
+        return (f"{listed[0][: part.start()]}-{i + 1:05}-of-{part[1]}.gguf" for i in range(max(int(part[1]), 1)))
+    return iter(listed)
 
 
-def _open(folder: Folder, name: str) -> GGUFReader:
-    path = folder.require(name)
-    try:
-        reader = GGUFReader(path)
-    except (ValueError, LookupError, OverflowError) as error:
-        problem = "is truncated or corrupt, or newer than the gguf package; fetch it again, or upgrade gguf"
-        raise ValueError(f"{name} in {folder.source} {problem} ({error})") from error
-    if reader.byte_order != "I":
-        raise ValueError(f"{name} in {folder.source} is big-endian; fetch the little-endian file")
-    return reader
+@functools.lru_cache(REMEMBERED_CHECKPOINTS)
+def _read(parts: tuple[FileVersion, ...]) -> tuple[Contents, dict[str, _Stored]]:
+    headers = {part.path: read_header(part.path) for part in parts}
+    stored: dict[str, _Stored] = {}
+    for path, header in headers.items():
+        for name, entry in header.tensors.items():
+            if (first := stored.setdefault(name, _Stored(path, entry)).path) != path:
+                raise ValueError(f"{name} is in both {first} and {path}; fetch all parts of one model")
+    _check_split(headers, len(stored))
+    return Contents(_config(headers[parts[0].path].fields), stored), stored
+
+
+def _check_split(headers: dict[Path, Header], tensors: int) -> None:
+    """As llama.cpp does. A file that was merged from parts says that it has 0."""
+    for number, (path, header) in enumerate(headers.items()):
+        if header.fields.get("split.count") in (None, 0, 1):
+            continue
+        for key, found in ("split.count", len(headers)), ("split.no", number), ("split.tensors.count", tensors):
+            if (stated := header.fields.get(key, found)) != found:
+                raise ValueError(
+                    f"{path} is part of a split model, and its {key} is {stated}, but the files make that {found}; "
+                    "fetch all parts of one model, and keep their names (NAME-00001-of-00003.gguf)"
+                )
+
+
+def _config(fields: dict[str, Any]) -> dict[str, Any]:
+    architecture = str(fields.get("general.architecture"))
+    own = {key.removeprefix(f"{architecture}."): fields[key] for key in fields if key.startswith(f"{architecture}.")}
+    config = {_TRANSFORMERS_NAMES.get(key, key.replace(".", "_")): value for key, value in own.items()}
+    return config | {"model_type": architecture}

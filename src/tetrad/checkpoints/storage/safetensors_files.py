@@ -1,80 +1,121 @@
-"""Safetensors files and their config.json, as a Checkpoint."""
+"""Safetensors files and their configs, as a Checkpoint."""
 
-import re
-from collections.abc import Collection
-from pathlib import PureWindowsPath
+import functools
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+import torch
 from torch import Tensor
 
-from tetrad.checkpoints.storage.checkpoint import setting
-from tetrad.checkpoints.storage.folders import Folder
+from tetrad.checkpoints.storage import safetensors_choice
+from tetrad.checkpoints.storage.checkpoint import REMEMBERED_CHECKPOINTS, Contents
+from tetrad.checkpoints.storage.folders import FileVersion, Folder, UnansweredError
+from tetrad.checkpoints.storage.json_files import read_object
+from tetrad.checkpoints.storage.safetensors_header import Entry, map_file, read_header
 
-_INDEX = "model.safetensors.index.json"
-_SINGLE = "model.safetensors"
 _SIDE_CONFIGS = "quantize_config.json", "quantization_config.json", "quant_config.json"
+
+_Files = tuple[tuple[str, FileVersion], ...]  # with their names
 
 
 class Safetensors:
-    def __init__(self, folder: Folder) -> None:
-        self.source, self._folder = folder.source, folder
-        self._opened: dict[str, Any] = {}
-        self.config = folder.json("config.json")
-        self._shard_of = self._list_tensors()
-        if any(name.endswith(".qweight") for name in self.names):  # these writers may keep their settings apart
-            stated = setting(self.config, "quantization_config")
-            side = next((folder.json(name) for name in _SIDE_CONFIGS if folder.find(name)), {})
-            settings = stated if isinstance(stated, dict) else {}
-            settings.update(side | settings)
-            self.config["quantization_config"] = settings
+    """It keeps the files that it reads mapped, so each load makes its own."""
 
-    @property
-    def names(self) -> Collection[str]:
-        return self._shard_of
+    def __init__(self, folder: Folder) -> None:
+        self.source, self.folder = folder.source, folder
+        self.unanswered: list[OSError] = []
+        config = FileVersion.of(folder.require("config.json"))
+        choice = safetensors_choice.choose(folder, _read_config(config).get("transformers_weights"))
+        whole = tuple((name, FileVersion.of(folder.require(name))) for name in choice.whole)
+        self._listing = _Listing.of(whole, choice.index_file)
+        self.contents = _contents(config, self._side_configs() if self._listing.has_qweights else (), self._listing)
+        self._opened: dict[str, tuple[dict[str, Entry], Tensor]] = {}
 
     def shape(self, name: str) -> list[int]:
-        return list(self._get(name, lambda file: file.get_slice(name).get_shape()))
+        return list(self._locate(name, self._listing.shard_of[name])[0].shape)
 
     def block_type(self, name: str) -> None:
         return None
 
     def tensor(self, name: str, index: int | None = None) -> Tensor:
-        tensor: Tensor = self._get(name, lambda file: file.get_tensor(name))  # mapped: pages are read on first use
+        shard = self._listing.shard_of[name]
+        entry, file = self._locate(name, shard)
+        for other in self._listing.repeated_in.get(name, ()):
+            twin, twin_file = self._locate(name, other)
+            alike = (twin.type_name, twin.shape) == (entry.type_name, entry.shape)
+            if not alike or not torch.equal(twin_file[twin.start : twin.stop], file[entry.start : entry.stop]):
+                raise ValueError(
+                    f"{name} is in both {shard} and {other} of {self.source}, with different values; "
+                    "remove the files that do not belong, or add an index"
+                )
+        tensor = entry.tensor(name, file)
         return tensor if index is None else tensor[index]
 
-    def _get(self, name: str, read: Any) -> Any:
-        shard = self._shard_of[name]
-        try:
-            return read(self._open(shard))
-        except SafetensorError as error:
-            raise ValueError(f"cannot read {name} from {shard}, where the index puts it: {error}") from error
-
-    def _list_tensors(self) -> dict[str, str]:
-        folder = self._folder
-        chosen = [name for name in [folder.chosen] if name and name.endswith(".safetensors")]
-        if folder.find(_INDEX):
-            shard_of = folder.json(_INDEX).get("weight_map")
-            if not isinstance(shard_of, dict):
-                raise ValueError(f"{_INDEX} in {self.source} has no weight_map")
-            for shard in set(map(str, shard_of.values())):
-                if (path := PureWindowsPath(shard)).anchor or ".." in path.parts:  # it knows both separators
-                    raise ValueError(f"{_INDEX} in {self.source} points outside its folder, to {shard}")
-            if all(name in shard_of.values() for name in chosen):
-                return {name: str(shard) for name, shard in shard_of.items()}
-        shards = [_SINGLE]
-        if folder.local and not folder.find(_SINGLE):
-            every = folder.names(".safetensors")
-            shards = [name for name in every if re.search(r"-\d+-of-\d+\.", name)] or every or shards
-        shards = shards if set(chosen) <= set(shards) else chosen
-        return {name: shard for shard in shards for name in self._open(shard).keys()}  # noqa: SIM118 (not a dict)
-
-    def _open(self, shard: str) -> Any:
-        if shard not in self._opened:
+    def _side_configs(self) -> _Files:
+        found = []
+        for name in _SIDE_CONFIGS:
             try:
-                self._opened[shard] = safe_open(self._folder.require(shard), framework="pt")
-            except SafetensorError as error:
-                raise ValueError(
-                    f"{shard} in {self.source} is truncated or corrupt; fetch it again ({error})"
-                ) from error
-        return self._opened[shard]
+                if path := self.folder.find(name):
+                    found.append((name, FileVersion.of(path)))
+            except UnansweredError as error:  # it matters only if nothing else settles what the file would
+                self.unanswered.append(error)
+        return tuple(found)
+
+    def _locate(self, name: str, shard: str) -> tuple[Entry, Tensor]:
+        if shard not in self._opened:
+            path = self.folder.require(shard)
+            self._opened[shard] = self._listing.header(shard, FileVersion.of(path)), map_file(path)
+        header, file = self._opened[shard]
+        if name not in header:
+            raise ValueError(f"{name} is not in {shard} of {self.source}, where the index puts it; fetch both again")
+        return header[name], file
+
+
+class _Listing:
+    """Which file holds each tensor, and the headers that have been read so far."""
+
+    def __init__(self, whole: _Files, index: FileVersion | None) -> None:
+        self._headers = {shard: (file, read_header(file.path)) for shard, file in whole}
+        self.shard_of: dict[str, str] = {}
+        self.repeated_in: dict[str, list[str]] = {}
+        for shard, (_, header) in self._headers.items():
+            for name in header:
+                if self.shard_of.setdefault(name, shard) != shard:
+                    self.repeated_in.setdefault(name, []).append(shard)
+        if index is not None:
+            listed = safetensors_choice.read_index(index).shard_of
+            self.shard_of = {
+                name: shard for name, shard in listed.items() if shard not in self._headers
+            } | self.shard_of
+        self.has_qweights = any(name.endswith(".qweight") for name in self.shard_of)  # their writers have side configs
+
+    @staticmethod
+    @functools.lru_cache(REMEMBERED_CHECKPOINTS)
+    def of(whole: _Files, index: FileVersion | None) -> "_Listing":
+        return _Listing(whole, index)
+
+    def header(self, shard: str, file: FileVersion) -> dict[str, Entry]:
+        if shard not in self._headers or self._headers[shard][0] != file:
+            header = read_header(file.path)
+            self._check_listed(header, file)
+            self._headers[shard] = file, header
+        return self._headers[shard][1]
+
+    def _check_listed(self, header: dict[str, Entry], file: FileVersion) -> None:
+        """transformers takes every tensor of a shard. An expert must not lose one, such as a bias, to a stale index."""
+        unlisted = [name for name in header if name not in self.shard_of and ".experts." in name]
+        owners = {name.rpartition(".")[0] for name in self.shard_of} if unlisted else set()
+        for name in unlisted:
+            if name.rpartition(".")[0] in owners:
+                raise ValueError(f"{file.path} holds {name}, which the index leaves out; list it, or delete the index")
+
+
+@functools.lru_cache(REMEMBERED_CHECKPOINTS)
+def _read_config(file: FileVersion) -> dict[str, Any]:
+    return read_object(file.path)
+
+
+@functools.lru_cache(REMEMBERED_CHECKPOINTS)
+def _contents(config: FileVersion, side_configs: _Files, listing: _Listing) -> Contents:
+    return Contents(
+        _read_config(config), listing.shard_of, {name: read_object(file.path) for name, file in side_configs}
+    )

@@ -4,7 +4,7 @@ import functools
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from tetrad.checkpoints import architectures, shares
+from tetrad.checkpoints import names as tensor_names
 from tetrad.checkpoints.readers import projections
-from tetrad.checkpoints.readers.module import Module, Settings
+from tetrad.checkpoints.readers.module import Module
 from tetrad.checkpoints.storage import Checkpoint
 from tetrad.formats import weight as weights
 from tetrad.formats.mxfp4 import MXFP4
@@ -24,14 +25,6 @@ from tetrad.specs.sizes import ceil_div
 
 _QUANTIZED_EXPERTS = re.compile(r"[._](weight_packed|qweight|blocks|scales?|scale_inv)$")
 _FP8_SCALES = "weight_scale_inv", "weight_scale", "scale"
-
-
-class _Part:
-    """Some of a checkpoint's tensors."""
-
-    def __init__(self, whole: Checkpoint, names: Collection[str]) -> None:
-        self.source, self.config, self.names = whole.source, whole.config, names
-        self.shape, self.block_type, self.tensor = whole.shape, whole.block_type, whole.tensor
 
 
 class LoadPlan:
@@ -53,17 +46,17 @@ class LoadPlan:
         quantize: str | None,
         group_size: int | None,
     ) -> None:
-        self._checkpoint, self._model, self._settings = checkpoint, model, Settings(checkpoint)
+        self._checkpoint, self._model = checkpoint, model
         self._conversions = get_model_conversion_mapping(model, key_mapping)
         self._state = model.state_dict()
         self.experts: dict[str, Callable[[], dict[str, Any]]] = {}
         self.linears: dict[str, Module] = {}
-        projections.check_settings(Module(checkpoint, self._settings, ""))
+        projections.check_settings(checkpoint)
         modules = {name: module for name, module in model.named_modules() if stock.is_experts(module)}
         if not modules:
             raise ValueError(f"{type(model).__name__} has no routed experts that use transformers' experts interface")
         packed = self._find_experts(modules)
-        self.tensors = {name: checkpoint.tensor(name) for name in checkpoint.names if name not in packed}
+        self.tensors = {name: checkpoint.tensor(name) for name in checkpoint.contents.names if name not in packed}
         self._find_linears(dtype)
         plain = [name for name in modules if name not in self.experts]
         self.to_quantize = plain if quantize else []
@@ -100,16 +93,19 @@ class LoadPlan:
 
     def _find_experts(self, modules: dict[str, nn.Module]) -> set[str]:
         """Returns their tensors' names. It goes by layer, because writers differ in what they call the rest."""
-        groups: defaultdict[tuple[str, int], dict[str, None]] = defaultdict(dict)
-        for found in architectures.search(self._checkpoint):
-            groups[re.sub(r"(\d+\.)?\w+$", "", found.prefix), found.layer][found.name] = None
+        contents = self._checkpoint.contents
+        groups: defaultdict[tuple[str, int], dict[str, tensor_names.Found]] = defaultdict(dict)
+        for layer, in_layer in tensor_names.by_layer(contents).items():
+            for found in in_layer.tensors:
+                groups[re.sub(r"(\d+\.)?\w+$", "", found.prefix), layer][found.name] = found
         groups_in = {key: names for key, names in groups.items() if any(map(_QUANTIZED_EXPERTS.search, names))}
         for (_, layer), names in groups_in.items():
             block, start = self._block(self._renamed(next(iter(names)))[0]), 0
             own = {name: module for name, module in modules.items() if self._block(name) == block}
             if not own:  # a layer that this class leaves out, such as a multi-token prediction head
                 continue
-            sources = architectures.find_layer(_Part(self._checkpoint, names), layer)
+            architecture = architectures.identify(contents, names)
+            sources = tensor_names.find_projections(self._checkpoint, layer, list(names.values()), architecture)
             if len(sources["up"]) != (count := sum(stock.sizes(module)[0] for module in own.values())):
                 raise ValueError(
                     f"the model has {count} experts in {block[:-1]}, but the checkpoint has {len(sources['up'])}"
@@ -125,7 +121,7 @@ class LoadPlan:
             by_module[name.rpartition(".")[0]].append(name)
         expanded, fp8, tied = [], [], self._model.all_tied_weights_keys
         for prefix, names in by_module.items():
-            module, weight = Module(self._checkpoint, self._settings, prefix), self.tensors.get(f"{prefix}.weight")
+            module, weight = Module(self._checkpoint, prefix), self.tensors.get(f"{prefix}.weight")
             coded = weight is not None and weight.dtype not in FLOATS and weight.element_size() == 1
             if not (coded or module.has("weight_packed") or module.has("qweight")):
                 continue

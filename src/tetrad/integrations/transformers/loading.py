@@ -8,8 +8,10 @@ import torch
 import transformers
 from packaging.version import Version
 
+from tetrad.checkpoints import names
 from tetrad.checkpoints.readers import projections
 from tetrad.checkpoints.storage import Checkpoint, Safetensors, open_checkpoint
+from tetrad.checkpoints.storage.folders import Folder, UnansweredError
 from tetrad.formats import catalog, inputs
 from tetrad.integrations.transformers import quantizer
 from tetrad.integrations.transformers.load_plan import LoadPlan
@@ -44,15 +46,17 @@ def load(
     input_kind = inputs.kind_named(modes["input_format"])
     if quantize is not None:
         catalog.check_meets(input_kind, catalog.format_named(quantize), "quantize")
-    dtype = options.pop("torch_dtype", dtype)
+    dtype = options.pop("torch_dtype", None) or dtype
     dtype = None if dtype == "auto" else getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     check_dtype(dtype)
     device = None if mapped else default_device() if device is None else torch.device(device)
 
-    hub = {name: value for name in _HUB_OPTIONS if (value := options.pop(name, None))}
+    hub = {name: value for name in _HUB_OPTIONS if (value := options.pop(name, None)) is not None}
     checkpoint = open_checkpoint(source, **hub)
     if not isinstance(checkpoint, Safetensors) or os.path.isfile(source):
         raise ValueError(f"source must be a folder or hub id with safetensors files, got {checkpoint.source}")
+    names.check_claims(checkpoint)
+    hub |= {"revision": checkpoint.folder.commit} if checkpoint.folder.commit else {}
     source, wants_report = os.path.expanduser(source), options.pop("output_loading_info", False)
     config, options = _config(source, checkpoint, hub, options)
     dtype = dtype or (torch.float16 if config.dtype in (torch.float16, "float16") else torch.bfloat16)
@@ -62,7 +66,7 @@ def load(
     plan = LoadPlan(checkpoint, skeleton, options.get("key_mapping"), dtype, quantize, group_size)
 
     job = quantizer.Job(plan, device, dtype, modes)
-    options = {"generation_config": _generation_config(source, hub)} | options
+    options["generation_config"] = options.get("generation_config") or _generation_config(checkpoint.folder)
     options |= {"quantization_config": quantizer.TetradConfig(quantize, group_size), "output_loading_info": True}
     token = quantizer.current.set(job)
     try:
@@ -89,8 +93,11 @@ def _config(source: str, checkpoint: Checkpoint, hub: dict[str, Any], options: d
     """Without its quantization, which is Tetrad's to read. Also returns the options that are not the config's."""
     if (config := options.pop("config", None)) is not None:
         config = copy.deepcopy(config)
-    elif checkpoint.config.get("model_type") == "kimi_k2":  # DeepSeek-V3's architecture, under a name of its own
-        settings = {key: value for key, value in checkpoint.config.items() if key not in ("model_type", "auto_map")}
+    elif (
+        checkpoint.contents.config.get("model_type") == "kimi_k2"
+    ):  # DeepSeek-V3's architecture, under a name of its own
+        stated = copy.deepcopy(checkpoint.contents.config)
+        settings = {key: value for key, value in stated.items() if key not in ("model_type", "auto_map")}
         config, options = transformers.DeepseekV3Config.from_dict(settings, return_unused_kwargs=True, **options)
     else:
         options = {"trust_remote_code": False} | options
@@ -110,8 +117,12 @@ def _model_class(config: Any) -> Any:
     raise ValueError(f"transformers {transformers.__version__} has no class for the model_type {config.model_type!r}")
 
 
-def _generation_config(source: str, hub: dict[str, Any]) -> Any:
+def _generation_config(folder: Folder) -> Any:
+    """Without one, transformers makes it from the model's config."""
     try:
-        return transformers.GenerationConfig.from_pretrained(source, **hub)
-    except OSError:  # the model's config then supplies it
+        path = folder.find("generation_config.json")
+    except UnansweredError as error:
+        if not error.offline:
+            raise
         return None
+    return path and transformers.GenerationConfig.from_pretrained(path.parent)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from tetrad.api import gemms
 from tetrad.api.arguments import check_fp16
 from tetrad.api.experts import Experts
+from tetrad.api.packed_module import PackedModule
 from tetrad.formats.weight import QuantizedWeight
 from tetrad.integrations.transformers import stock
 from tetrad.packing.weight import PackedWeight, pack
@@ -16,7 +17,7 @@ from tetrad.packing.weight import PackedWeight, pack
 _BLOCK_M = 8  # any value gives the same tiles
 
 
-class _Matrices(nn.Module):
+class _Matrices(PackedModule):
     """A packed weight and its bias, which move with the model. `modes` holds input_format and batch_invariant."""
 
     data: Tensor
@@ -47,7 +48,6 @@ class PackedLinear(_Matrices):
     """With `order`, the matrix's column c meets x[..., order[c]]."""
 
     order: Tensor | None
-    _dense: Tensor | None
 
     def __init__(
         self,
@@ -61,7 +61,8 @@ class PackedLinear(_Matrices):
         super().__init__(w, bias, device, dtype, modes)
         (self.out_features, self.in_features), self._dtype, self._modes = w.shape, dtype, modes
         self.register_buffer("order", None if order is None else order.to(device), persistent=False)
-        self.register_buffer("_dense", None, persistent=False)
+        self._copy = nn.Module()  # unlike this module's own buffers, its `values` follow a cast of the model
+        self._copy.register_buffer("values", None, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.to(self.data.device, self._dtype)  # device_map's hooks sit on whole decoder layers
@@ -71,12 +72,12 @@ class PackedLinear(_Matrices):
     @property
     def weight(self) -> Tensor:
         """For the few models that use a linear layer's matrix without calling it."""
-        if self._dense is None:
+        if self._copy.values is None:
             message = f"Something reads the .weight of a packed linear layer, so a {self._dtype} copy of it is kept."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
             values = self.packed.unpack().dequantize(self._dtype)
-            self._dense = values if self.order is None else values[:, self.order.argsort()]
-        return self._dense
+            self._copy.values = values if self.order is None else values[:, self.order.argsort()]
+        return self._copy.get_buffer("values")
 
 
 class PackedExperts(nn.Module):
@@ -89,7 +90,7 @@ class PackedExperts(nn.Module):
         return y.to(hidden_states.dtype)
 
 
-class UnfusedExperts(nn.Module):
+class UnfusedExperts(PackedModule):
     """Tetrad's GEMMs around the model's own code, for an activation or a norm that `Experts` does not have."""
 
     input_columns: Tensor | None

@@ -13,8 +13,7 @@ from tetrad.backends.cuda.config import Config
 from tetrad.backends.cuda.device import Gpu, LaunchShape
 from tetrad.backends.cuda.launchers import steps
 from tetrad.backends.cuda.launchers.base import Launcher, address
-from tetrad.backends.operations import Layer, LayerTensors
-from tetrad.backends.padding import VECTOR
+from tetrad.backends.operations import VECTOR, Layer, LayerTensors
 from tetrad.backends.scratch import ScratchLayout
 from tetrad.specs.routing import LayerRouting, TopK
 from tetrad.specs.sizes import ceil_div
@@ -27,8 +26,8 @@ class LayerScratch(ScratchLayout):
 
     def __init__(self, config: Config, layer: Layer, tokens: int, top_k: int | None) -> None:
         routes, kind = tokens * (top_k or 1), layer.input_kind
-        self.plan = self._add(steps.plan_bytes(config, layer.experts, routes))
         self.intermediate = self._add(routes * layer.intermediate * steps.ELEMENT_BYTES)
+        self.plan = self._add(steps.plan_bytes(config, layer.experts, routes))
         self.quantized_intermediate = self._add(steps.quantized_bytes(kind, routes, layer.intermediate))
         self.quantized_x = self._add(steps.quantized_bytes(kind, routes if layer.gathered else tokens, layer.gate_up.k))
         self.sorted_ids = self._add(routes * torch.int32.itemsize if top_k else 0)

@@ -1,0 +1,100 @@
+"""On a chip where Tetrad has not been run, a compiled kernel must pass a trial before its first result counts.
+
+The verdict lies in the kernel cache, under the digests of the binaries. A trial reads results back, which a graph's
+capture forbids, so one that falls due during a capture waits for the next eager call.
+"""
+
+import threading
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tetrad.backends import binaries, kernel_cache
+from tetrad.backends.operations import Backend, Gemm, GemmLauncher, GemmTensors, Layer, LayerLauncher, LayerTensors
+from tetrad.runtime.calls import Routing, Tensors
+from tetrad.runtime.trials import AlignTrial, GemmTrial, LayerTrial, Trial
+from tetrad.specs.chips import Target
+from tetrad.specs.routing import GemmRouting, Indexed, LayerRouting
+
+_PASSED = "passed"
+
+
+class WrongKernelError(RuntimeError):
+    pass
+
+
+class TriedBackend:
+    """`inner` behind its trials. `name` is its own, and `alternative` that of the backend to force in its place."""
+
+    def __init__(self, inner: Backend, device: torch.device, target: Target, name: str, alternative: str) -> None:
+        self.inner, self._device, self._target, self._name, self._alternative = inner, device, target, name, alternative
+        self._verdicts: dict[Trial, str] = {}  # _PASSED, or the fault
+        self._due: dict[Trial, str | None] = {}  # with its verdict's entry in the cache
+        self._lock = threading.Lock()
+
+    def align(self, topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_m: int, out: Indexed) -> None:
+        if (trial := AlignTrial()) not in self._verdicts:  # this one is over sooner than the cache would answer
+            self._due[trial] = None
+        self._require(trial)
+        self.inner.align(topk_ids, expert_map, experts, block_m, out)
+
+    def gemm(self, gemm: Gemm, tensors: GemmTensors, routing: GemmRouting, out: Tensor) -> GemmLauncher:
+        with binaries.noting() as digests:
+            launcher = self.inner.gemm(gemm, tensors, routing, out)
+        return self._after_trial(launcher, GemmTrial.like(gemm, routing, out.dtype), digests)
+
+    def layer(self, layer: Layer, tensors: LayerTensors, routing: LayerRouting, out: Tensor) -> LayerLauncher:
+        with binaries.noting() as digests:
+            launcher = self.inner.layer(layer, tensors, routing, out)
+        return self._after_trial(launcher, LayerTrial.like(layer, routing, out.dtype), digests)
+
+    def workspace_bytes(self, layer: Layer, rows: int, top_k: int | None) -> int:
+        return self.inner.workspace_bytes(layer, rows, top_k)
+
+    def _after_trial(
+        self, launcher: Callable[[Tensors, Routing, Tensor], None], trial: GemmTrial | LayerTrial, digests: set[str]
+    ) -> Callable[[Tensors, Routing, Tensor], None]:
+        if trial not in self._verdicts:
+            key = binaries.digest(repr((self._target.name, trial, sorted(digests))).encode())
+            entry = f"trial-{self._target.arch}-{key[:32]}.txt"
+            if (stored := kernel_cache.read(entry)) is None:
+                self._due[trial] = entry
+            else:
+                self._verdicts[trial] = stored.decode()
+        passed = False
+
+        def launch(tensors: Tensors, routing: Routing, out: Tensor) -> None:
+            nonlocal passed
+            if self._due or not passed:
+                passed = self._require(trial)
+            launcher(tensors, routing, out)
+
+        return launch
+
+    def _require(self, own: Trial) -> bool:
+        """Runs all trials that are due, if it may. Raises if one of those or `own` fails; says if `own` has passed."""
+        settled = [own]
+        if self._due and not _is_capturing(self._device):
+            with self._lock, torch.device("cpu"), torch.no_grad():
+                for trial, entry in list(self._due.items()):
+                    self._verdicts[trial] = trial.fault(self.inner, self._device) or _PASSED
+                    if entry is not None:
+                        kernel_cache.write(entry, self._verdicts[trial].encode())
+                    settled.append(trial)
+                    del self._due[trial]
+        for trial in settled:
+            if (verdict := self._verdicts.get(trial, _PASSED)) != _PASSED:
+                raise WrongKernelError(
+                    f"A kernel of Tetrad's {self._name} backend is wrong on {self._target.name} ({self._target.arch}): "
+                    f"on a seeded case, {verdict}. Set TETRAD_BACKEND={self._alternative}, and please report this. "
+                    f"To try it again, delete the trial files in {kernel_cache.folder()}."
+                )
+        return own in self._verdicts
+
+
+def _is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
