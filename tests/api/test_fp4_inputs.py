@@ -183,7 +183,12 @@ def test_the_kernel_quantizes_each_token_once(use_backend, monkeypatch):
     load = gpu.load
 
     def counting(program):
-        return lambda count, **arguments: (launches.append((program.name, count)), load(program)(count, **arguments))
+        def launch(count, **arguments):
+            launches.append((program.name, count))
+            load(program)(count, **arguments)
+
+        launch.digest = program.name
+        return launch
 
     monkeypatch.setattr(gpu, "load", counting)
     tetrad.Experts(*samples.layer_weights(4, 64, 32, scheme="mxfp4"), input_format="mxfp4")(

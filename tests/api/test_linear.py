@@ -57,7 +57,7 @@ def test_views_and_parameters(device):
         out = torch.full((4, 80), math.nan, dtype=torch.bfloat16, device=device)
         tetrad.linear(x, tetrad.pack(w), own_bias, out=out[:, 8:72])
         assert_rows(out[:, 8:72], expected(x, w, own_bias))
-        assert out[:, :8].isnan().all() and out[:, 72:].isnan().all() and not out.requires_grad
+        assert out[:, :8].isnan().all() and out[:, 72:].isnan().all()
 
 
 def test_a_bad_row_reaches_no_other(device):

@@ -141,5 +141,6 @@ def test_every_type_reads_as_the_safetensors_package_reads_it(tmp_path):
         for name, right in load_file(tmp_path / "model.safetensors").items():
             got = checkpoint.tensor(name)
             assert (got.dtype, got.shape) == (right.dtype, right.shape)
+            assert got.untyped_storage().nbytes() == got.nbytes
             assert torch.equal(got.flatten().view(torch.uint8), right.flatten().view(torch.uint8))
     assert json.loads((tmp_path / "config.json").read_text()) == checkpoint.contents.config

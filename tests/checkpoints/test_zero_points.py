@@ -43,7 +43,7 @@ def all_at(zero):
     return [replace(w, zeros=torch.full_like(w.zeros, zero)) for w in WITH_ZEROS]
 
 
-@pytest.mark.parametrize(("label", "writer"), LABELS, ids=str)
+@pytest.mark.parametrize(("label", "writer"), LABELS)
 @pytest.mark.parametrize("file", ["config.json", "quantize_config.json", "quantization_config.json"])
 def test_the_label_settles_asymmetric_files(tmp_path, label, writer, file):
     method = {key: value for key, value in label.items() if key == "quant_method" or file == "config.json"}

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from tetrad.checkpoints.storage import safetensors_choice
 from tetrad.checkpoints.storage.checkpoint import REMEMBERED_CHECKPOINTS, Contents
@@ -28,7 +28,7 @@ class Safetensors:
         whole = tuple((name, FileVersion.of(folder.require(name))) for name in choice.whole)
         self._listing = _Listing.of(whole, choice.index_file)
         self.contents = _contents(config, self._side_configs() if self._listing.has_qweights else (), self._listing)
-        self._opened: dict[str, tuple[dict[str, Entry], Tensor]] = {}
+        self._opened: dict[str, tuple[dict[str, Entry], UntypedStorage]] = {}
 
     def shape(self, name: str) -> list[int]:
         return list(self._locate(name, self._listing.shard_of[name])[0].shape)
@@ -42,7 +42,7 @@ class Safetensors:
         for other in self._listing.repeated_in.get(name, ()):
             twin, twin_file = self._locate(name, other)
             alike = (twin.type_name, twin.shape) == (entry.type_name, entry.shape)
-            if not alike or not torch.equal(twin_file[twin.start : twin.stop], file[entry.start : entry.stop]):
+            if not alike or not torch.equal(twin.bytes_in(twin_file), entry.bytes_in(file)):
                 raise ValueError(
                     f"{name} is in both {shard} and {other} of {self.source}, with different values; "
                     "remove the files that do not belong, or add an index"
@@ -60,7 +60,7 @@ class Safetensors:
                 self.unanswered.append(error)
         return tuple(found)
 
-    def _locate(self, name: str, shard: str) -> tuple[Entry, Tensor]:
+    def _locate(self, name: str, shard: str) -> tuple[Entry, UntypedStorage]:
         if shard not in self._opened:
             path = self.folder.require(shard)
             self._opened[shard] = self._listing.header(shard, FileVersion.of(path)), map_file(path)

@@ -6,11 +6,11 @@ A header as plain data serves every load, and holds on to no file.
 
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 _LENGTH_BYTES = 8  # the file starts with its header's length
 _DTYPES = {
@@ -35,15 +35,19 @@ class Entry(NamedTuple):
     start: int  # in the file
     stop: int
 
-    def tensor(self, name: str, file: Tensor) -> Tensor:
+    def tensor(self, name: str, file: UntypedStorage) -> Tensor:
         """A view of the file's bytes, where they are aligned for one."""
         dtype, shape = _DTYPES.get(self.type_name), list(self.shape)
         if dtype is None or (dtype == torch.float4_e2m1fn_x2 and shape[-1] % 2):
             raise ValueError(f"{name} is {self.type_name} of shape {shape}, for which PyTorch has no type")
         if dtype == torch.float4_e2m1fn_x2:  # the header counts values, and PyTorch pairs
             shape[-1] //= 2
-        data = file[self.start : self.stop]
+        data = self.bytes_in(file)
         return (data.clone() if self.start % dtype.itemsize else data).view(dtype).view(shape)
+
+    def bytes_in(self, file: UntypedStorage) -> Tensor:
+        """With a storage of their own, so that saving or copying the tensor does not take the whole file along."""
+        return torch.asarray(file[self.start : self.stop], dtype=torch.uint8, device="cpu")
 
 
 def read_header(path: Path) -> dict[str, Entry]:
@@ -62,6 +66,6 @@ def read_header(path: Path) -> dict[str, Entry]:
     }
 
 
-def map_file(path: Path) -> Tensor:
+def map_file(path: Path) -> UntypedStorage:
     """Its bytes. Pages are read on first use, and writes to them stay in this process."""
-    return torch.from_file(str(path), shared=False, size=path.stat().st_size, dtype=torch.uint8)
+    return cast("UntypedStorage", UntypedStorage.from_file(str(path), False, path.stat().st_size))
