@@ -6,15 +6,17 @@ rows either. With `input_format`, each row of x is first quantized to it. With "
 float8_e4m3fn, with an FP32 `x_scale` for each 128 columns; the result is then BF16, unless `out` is FP16.
 """
 
-from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tetrad.api import arguments
-from tetrad.backends.operations import Gemm, GemmTensors
+from tetrad.backends.operations import Gemm, GemmLauncher, GemmTensors
 from tetrad.formats import inputs
+from tetrad.formats.base import Scheme
 from tetrad.formats.catalog import check_meets
+from tetrad.formats.inputs import InputKind
 from tetrad.packing.layout import Layout
 from tetrad.packing.weight import PackedWeight, check_data
 from tetrad.runtime import call_cache, calls, operators, prepare
@@ -127,24 +129,44 @@ def linear(
     return calls.run(gemm, GemmTensors(x, p.data, bias=bias), Dense(), out)
 
 
+class _GemmOperation(NamedTuple):
+    """Each call makes one, so it holds only what lies at hand."""
+
+    experts: int
+    scheme: Scheme
+    n: int
+    k: int
+    fp16_fault: str | None
+    input_kind: InputKind
+    batch_invariant: bool
+    top_k: int
+    block_m: int
+
+    @property
+    def settings(self) -> "_GemmOperation":
+        return self
+
+    @property
+    def gemm(self) -> Gemm:
+        weights = Layout(self.scheme, self.n, self.k)
+        return Gemm(self.experts, weights, self.input_kind, self.batch_invariant, self.top_k, self.block_m)
+
+    def check(self, tensors: GemmTensors, routing: GemmRouting, out: Tensor | None) -> Tensor:
+        return _check(self.gemm, self.fp16_fault, tensors, routing, out)
+
+    def prepare(self, tensors: GemmTensors, routing: GemmRouting, out: Tensor) -> GemmLauncher:
+        return prepare.gemm(self.gemm, tensors, routing, out)
+
+    def trace(self, tensors: GemmTensors, routing: GemmRouting, out: Tensor) -> None:
+        operators.trace_gemm(self.gemm, tensors, routing, out)
+
+
 def _operation(
     p: PackedWeight, input_format: str | None, batch_invariant: bool, *, top_k: int = 1, block_m: int = 1
-) -> calls.Operation[GemmTensors, GemmRouting]:
+) -> _GemmOperation:
     checks.instance("p", p, PackedWeight)
-    gemm = Gemm(
-        experts=p.num_experts,
-        weights=Layout(p.scheme, p.n, p.k),
-        input_kind=inputs.kind_named(input_format),
-        batch_invariant=bool(batch_invariant),
-        top_k=top_k,
-        block_m=block_m,
-    )
-    return calls.Operation(
-        settings=(gemm, p.fp16_fault),
-        check=partial(_check, gemm, p.fp16_fault),
-        prepare=partial(prepare.gemm, gemm),
-        trace=partial(operators.trace_gemm, gemm),
-    )
+    kind = inputs.kind_named(input_format)
+    return _GemmOperation(p.num_experts, p.scheme, p.n, p.k, p.fp16_fault, kind, bool(batch_invariant), top_k, block_m)
 
 
 def _check(

@@ -7,13 +7,11 @@ A runner holds no tensor. So its caller may copy the packed ones anywhere, move 
 and lend one workspace to all its layers.
 """
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
 from tetrad.api import arguments
-from tetrad.backends.operations import Layer, LayerTensors
+from tetrad.backends.operations import Layer, LayerLauncher, LayerTensors
 from tetrad.runtime import calls, choice, operators, prepare
 from tetrad.specs import checks
 from tetrad.specs.dtypes import FLOATS
@@ -29,13 +27,7 @@ class LayerRunner:
             fp16_fault = None
         arguments.check_fp16(dtypes[0], fp16_fault)
         self.layer, self.dtypes, self.fp16_fault = layer, dtypes, fp16_fault
-        text = operators.layer_to_text(layer)
-        self._operation = calls.Operation(
-            settings=repr((text, dtypes, fp16_fault)),  # a string is hashed only once
-            check=partial(_check, layer, dtypes, fp16_fault),
-            prepare=partial(prepare.layer, layer),
-            trace=partial(operators.trace_layer, text),
-        )
+        self._operation = _LayerOperation(layer, dtypes, fp16_fault)
 
     def run(self, tensors: LayerTensors, routing: LayerRouting, out: Tensor | None = None) -> Tensor:
         """As `Experts.forward` for a TopK routing, and as `Experts.masked` for a Masked one."""
@@ -51,26 +43,32 @@ class LayerRunner:
         return choice.backend(device, self.layer.input_kind).workspace_bytes(self.layer, rows, None)
 
 
-def _check(
-    layer: Layer,
-    dtypes: arguments.Dtypes,
-    fp16_fault: str | None,
-    tensors: LayerTensors,
-    routing: LayerRouting,
-    out: Tensor | None,
-) -> Tensor:
-    x, device = tensors.x, tensors.gate_up.device
-    for name, packed, layout in ("gate_up", tensors.gate_up, layer.gate_up), ("down", tensors.down, layer.down):
-        checks.tensor(name, packed, (torch.uint8,), (layer.experts, layout.expert_bytes), device)
-    if (tensors.input_columns is not None) != layer.gathered:
-        raise ValueError("input_columns must be given exactly if the layer was packed with them")
-    rows = (layer.experts, "capacity") if isinstance(routing, Masked) else ("tokens",)
-    arguments.check_x(tensors, layer.input_kind, dtypes, (*rows, layer.hidden), device)
-    arguments.check_fp16(x.dtype, fp16_fault)
-    if isinstance(routing, Masked):
-        arguments.check_masked(routing, x)
-    else:
-        arguments.check_topk_ids(routing.ids, routing.expert_map, x)
-        checks.integer("top_k, the width of topk_ids,", routing.ids.shape[1], 1, MAX_TOP_K)
-        checks.tensor("topk_weights", routing.weights, FLOATS, routing.ids.shape, device)
-    return arguments.checked_out(out, x, x.shape, dtypes)
+class _LayerOperation:
+    def __init__(self, layer: Layer, dtypes: arguments.Dtypes, fp16_fault: str | None) -> None:
+        self._layer, self._dtypes, self._fp16_fault = layer, dtypes, fp16_fault
+        self._text = operators.layer_to_text(layer)
+        self.settings = repr((self._text, dtypes, fp16_fault))  # a string is hashed only once
+
+    def check(self, tensors: LayerTensors, routing: LayerRouting, out: Tensor | None) -> Tensor:
+        layer, dtypes = self._layer, self._dtypes
+        x, device = tensors.x, tensors.gate_up.device
+        for name, packed, layout in ("gate_up", tensors.gate_up, layer.gate_up), ("down", tensors.down, layer.down):
+            checks.tensor(name, packed, (torch.uint8,), (layer.experts, layout.expert_bytes), device)
+        if (tensors.input_columns is not None) != layer.gathered:
+            raise ValueError("input_columns must be given exactly if the layer was packed with them")
+        rows = (layer.experts, "capacity") if isinstance(routing, Masked) else ("tokens",)
+        arguments.check_x(tensors, layer.input_kind, dtypes, (*rows, layer.hidden), device)
+        arguments.check_fp16(x.dtype, self._fp16_fault)
+        if isinstance(routing, Masked):
+            arguments.check_masked(routing, x)
+        else:
+            arguments.check_topk_ids(routing.ids, routing.expert_map, x)
+            checks.integer("top_k, the width of topk_ids,", routing.ids.shape[1], 1, MAX_TOP_K)
+            checks.tensor("topk_weights", routing.weights, FLOATS, routing.ids.shape, device)
+        return arguments.checked_out(out, x, x.shape, dtypes)
+
+    def prepare(self, tensors: LayerTensors, routing: LayerRouting, out: Tensor) -> LayerLauncher:
+        return prepare.layer(self._layer, tensors, routing, out)
+
+    def trace(self, tensors: LayerTensors, routing: LayerRouting, out: Tensor) -> None:
+        operators.trace_layer(self._text, tensors, routing, out)

@@ -17,6 +17,7 @@ _MAX_CALLS = 4096
 class KnownCall(NamedTuple):
     launcher: Callable[..., None]
     new_out: Callable[[Tensor], Tensor]  # from x
+    requires_grad: bool  # some argument does
 
 
 _known: dict[Hashable, KnownCall] = {}
@@ -42,7 +43,8 @@ def signature_of(settings: Hashable, form: type, tensors: Iterable[Tensor | None
         if tensor is None:
             signature.append(None)
         elif type(tensor) in _PLAIN_TYPES:
-            signature += tensor.device, tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % 16
+            alignment = tensor.data_ptr() % 16
+            signature += tensor.device, tensor.shape, tensor.stride(), tensor.dtype, alignment, tensor.requires_grad
         else:
             return None
     return tuple(signature)

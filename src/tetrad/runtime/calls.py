@@ -5,8 +5,7 @@ prepared and remembered, or handed to its operator if something traces it.
 """
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,16 +16,26 @@ from tetrad.specs.routing import GemmRouting, LayerRouting
 
 Tensors = TypeVar("Tensors", bound=GemmTensors | LayerTensors)
 Routing = TypeVar("Routing", bound=GemmRouting | LayerRouting)
+_Tensors = TypeVar("_Tensors", contravariant=True)
+_Routing = TypeVar("_Routing", contravariant=True)
 
 
-@dataclass
-class Operation(Generic[Tensors, Routing]):
-    """A GEMM or a layer. Each function takes (tensors, routing, out)."""
+class Operation(Protocol[_Tensors, _Routing]):
+    """A GEMM or a layer."""
 
-    settings: Hashable  # all that the functions depend on, besides those
-    check: Callable[[Tensors, Routing, Tensor | None], Tensor]  # gives `out`, which it makes if there is none
-    prepare: Callable[[Tensors, Routing, Tensor], Callable[[Tensors, Routing, Tensor], None]]  # gives a launcher
-    trace: Callable[[Tensors, Routing, Tensor], None]
+    @property
+    def settings(self) -> Hashable:
+        """All that its methods depend on, besides their arguments."""
+
+    def check(self, tensors: _Tensors, routing: _Routing, out: Tensor | None) -> Tensor:
+        """Gives `out`, which it makes if there is none."""
+
+    def prepare(
+        self, tensors: _Tensors, routing: _Routing, out: Tensor
+    ) -> Callable[[_Tensors, _Routing, Tensor], None]:
+        """Gives a launcher."""
+
+    def trace(self, tensors: _Tensors, routing: _Routing, out: Tensor) -> None: ...
 
 
 def run(operation: Operation[Tensors, Routing], tensors: Tensors, routing: Routing, out: Tensor | None) -> Tensor:
@@ -41,12 +50,15 @@ def run(operation: Operation[Tensors, Routing], tensors: Tensors, routing: Routi
     known = call_cache.look_up(signature)
     if known is None:
         out = operation.check(tensors, routing, out)
-        known = call_cache.KnownCall(operation.prepare(tensors, routing, out), _maker_of(out, tensors.x))
+        requires_grad = bool(gradients.requiring_grad((*tensors, *routing, out)))
+        known = call_cache.KnownCall(operation.prepare(tensors, routing, out), _maker_of(out, tensors.x), requires_grad)
         call_cache.remember(signature, known)
     elif out is None:
         out = known.new_out(tensors.x)
     known.launcher(tensors, routing, out)
-    return gradients.with_refusing_backward(out, (*tensors, *routing)) if torch.is_grad_enabled() else out
+    if known.requires_grad and torch.is_grad_enabled():
+        return gradients.with_refusing_backward(out, (*tensors, *routing))
+    return out
 
 
 def _maker_of(out: Tensor, x: Tensor) -> Callable[[Tensor], Tensor]:

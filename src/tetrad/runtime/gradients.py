@@ -17,12 +17,12 @@ def _refuse() -> NoReturn:
 
 def with_refusing_backward(out: Tensor, arguments: Iterable[Tensor | None]) -> Tensor:
     """`out` has just been filled from `arguments`, by a plain eager call."""
-    sources = _requiring_grad(arguments)
-    if not sources and not out.requires_grad:
-        return out
+    sources = requiring_grad(arguments)
     is_reused = isinstance(out.grad_fn, _Filled._backward_cls) and not any(out is each for each in sources)
     if is_reused and not out._is_view():  # a buffer would otherwise keep the graph of every call alive
         out.detach_()
+    if not sources and not out.requires_grad:
+        return out
     with contextlib.suppress(RuntimeError):  # autograd lets no leaf change in place, and only some views
         return _Filled.apply(out, *sources)
     return _Filled.apply(out.detach(), out, *sources)
@@ -30,14 +30,14 @@ def with_refusing_backward(out: Tensor, arguments: Iterable[Tensor | None]) -> T
 
 def traced_with_refusing_backward(out: Tensor, arguments: Iterable[Tensor | None]) -> Tensor:
     """A tracer runs a backward function once to record it, so there the refusal is an operator's."""
-    sources = _requiring_grad([*arguments, out])
+    sources = requiring_grad([*arguments, out])
     if not sources:
         return out
     one = _TracedOne.apply(*sources)
     return out * one if out.requires_grad else out.mul_(one)
 
 
-def _requiring_grad(tensors: Iterable[Tensor | None]) -> list[Tensor]:
+def requiring_grad(tensors: Iterable[Tensor | None]) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor is not None and tensor.requires_grad]
 
 
