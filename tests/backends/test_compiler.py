@@ -120,7 +120,7 @@ def test_every_format_compiles_as_cleanly(scheme, dtype):
 def test_a_struct_that_differs_from_the_kernels_does_not_compile(folder, fields):
     def build(struct):
         source = '#include "common/types.cuh"\nstruct Args { int a, b; void* c; };\n' + arguments.assertions(struct)
-        return compiler.build(compiler.Program("args", source, programs.headers()), "sm_90a")
+        return compiler.build(programs.with_headers("args", source), "sm_90a")
 
     build(arguments.struct("Args", a=ctypes.c_int32, b=ctypes.c_int32, c=ctypes.c_void_p))
     with pytest.raises(compiler.CompileError, match="static assertion failed"):

@@ -21,7 +21,7 @@ _READ_SHARED_BYTES = 129 * 1024  # its copies, and their barriers
 
 def read_program() -> Program:
     source = resources.files(__package__).joinpath("read.cuh").read_text("utf-8")
-    return Program("read", WGMMA_CONFIG.prelude + source + arguments.assertions(_ReadArgs), programs.headers())
+    return programs.with_headers("read", WGMMA_CONFIG.prelude + source + arguments.assertions(_ReadArgs))
 
 
 def _reader(device: torch.device) -> Callable[[Tensor], object]:

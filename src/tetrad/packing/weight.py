@@ -1,6 +1,6 @@
 """A packed matrix, or a stack of them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ class PackedWeight:
     k: int
     has_bias: bool = False
     dense: bool = False  # the source had no expert axis
-    scheme: Scheme = SCHEMES["int4_g32"]
+    scheme: Scheme = field(default_factory=lambda: SCHEMES["int4_g32"])  # torch 2.11 cannot trace it as a default
     fp16_fault: str | None = None  # why FP16 activations are refused
 
     def __repr__(self) -> str:

@@ -83,12 +83,16 @@ class DriverDevice:
     def load(self, *programs: compiler.Program) -> None:
         with self._loading:
             missing = [program for program in programs if program.name not in self._modules]
-            if not missing:
-                return
-            with ThreadPoolExecutor() as pool, self._own_context():
-                for program, binary in zip(missing, pool.map(compiler.build, missing, repeat(self._arch)), strict=True):
-                    self._digests[program.name] = binaries.digest(binary.cubin)
-                    self._modules[program.name] = _checked(driver.cuModuleLoadData, binary.cubin)
+            if missing:
+                self._build_and_load(missing)
+        for program in programs:
+            binaries.note(self._digests[program.name])
+
+    def _build_and_load(self, programs: list[compiler.Program]) -> None:
+        with ThreadPoolExecutor() as pool, self._own_context():
+            for program, binary in zip(programs, pool.map(compiler.build, programs, repeat(self._arch)), strict=True):
+                self._digests[program.name] = binaries.digest(binary.cubin)
+                self._modules[program.name] = _checked(driver.cuModuleLoadData, binary.cubin)
 
     def prepare(
         self, program: compiler.Program, kernel: str, shape: LaunchShape, arguments: ctypes.Structure

@@ -1,6 +1,7 @@
 """Every translation unit that the launchers can ask for. None depends on a shape or a token count."""
 
 import functools
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from tetrad.specs.activations import FORMULAS
 
 ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}  # PTX's names
 _KERNELS = Path(__file__).with_name("kernels")
+_INCLUDE = re.compile(r'^#include "(.+?)"', re.MULTILINE)
 _DECODERS = {Order.FRAGMENTS: "FragmentDecoder", Order.TABLES: "TableDecoder"}
 
 
@@ -35,10 +37,20 @@ class Operands(NamedTuple):
 
 
 @functools.cache
-def headers() -> tuple[tuple[str, str], ...]:
-    files = sorted(_KERNELS.rglob("*.cuh"))
-    written = [(file.relative_to(_KERNELS).as_posix(), file.read_text(encoding="utf-8")) for file in files]
-    return (*written, ("ptx/wgmma_widths.cuh", wgmma_source.header()))
+def _header(name: str) -> str:
+    return (_KERNELS / name).read_text(encoding="utf-8")
+
+
+def with_headers(name: str, source: str, wgmma_operands: tuple[str, ...] = ()) -> Program:
+    """Only those that the source includes, so that a change to any other leaves its entry in the cache."""
+    headers: dict[str, str] = {}
+    unread = [source]
+    while unread:
+        for file in _INCLUDE.findall(unread.pop()):
+            if file not in headers:
+                headers[file] = wgmma_source.header(wgmma_operands) if file == wgmma_source.FILE else _header(file)
+                unread.append(headers[file])
+    return Program(name, source, tuple(sorted(headers.items())))
 
 
 def _includes(*names: str) -> str:
@@ -58,7 +70,7 @@ def routing(config: Config) -> Program:
         arguments.CombineArgs,
     )
     source = config.prelude + _includes("plan_masked", "plan_indexed", "sort_routes", "combine") + checked
-    return Program("routing_w4a8" if config.widest_tiles else "routing", source, headers())
+    return with_headers("routing_w4a8" if config.widest_tiles else "routing", source)
 
 
 @functools.cache
@@ -67,7 +79,7 @@ def quantize(config: Config, order: Order) -> Program:
     tables = order is Order.TABLES
     source = f"{config.prelude}constexpr bool TABLE_ORDER = {tables:d};\n{_includes('quantize')}"
     checked = arguments.assertions(arguments.QuantizeArgs)
-    return Program("quantize_w4a8" if tables else "quantize", source + checked, headers())
+    return with_headers("quantize_w4a8" if tables else "quantize", source + checked)
 
 
 @functools.cache
@@ -86,13 +98,20 @@ def dense(config: Config, operands: Operands) -> Program:
     """It also has the kernel sum_partials."""
     name = f"dense_{operands.name}"
     source = config.prelude + _definitions(operands, dense=True) + _includes("dense", "sum_partials")
-    return Program(name, source + _kernel(name, arguments.DenseArgs, "run_dense"), headers())
+    return with_headers(name, source + _kernel(name, arguments.DenseArgs, "run_dense"), _for_wgmma(config, operands))
 
 
 def _routed(config: Config, kind: str, operands: Operands, body: str) -> Program:
     name = f"{kind}_{operands.name}"
     source = config.for_routed(*operands.schemes).prelude + _definitions(operands, dense=False) + _includes("gemm")
-    return Program(name, source + _kernel(name, arguments.GemmArgs, body), headers())
+    return with_headers(name, source + _kernel(name, arguments.GemmArgs, body), _for_wgmma(config, operands))
+
+
+def _for_wgmma(config: Config, operands: Operands) -> tuple[str, ...]:
+    """The types to which weights may be decoded for it. Parsing the others' instructions would take time."""
+    if not config.wgmma:
+        return ()
+    return ("E4m3", "E5m2") if operands.input_kind.quantizes else (ELEMENTS[operands.dtype].capitalize(),)
 
 
 def _definitions(operands: Operands, dense: bool) -> str:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from tetrad.backends.cuda.config import WIDEST_TILE
 
+FILE = "ptx/wgmma_widths.cuh"
+
 
 class _Operand(NamedTuple):
     shape_and_types: str  # K, and the types of the sums, the weights and the tokens
@@ -32,6 +34,6 @@ def _function(name: str, operand: _Operand, width: int) -> str:
     return f'{head} {{ asm volatile("{text}" : {outputs} : {inputs}); }}\n'
 
 
-def header() -> str:
+def header(operands: tuple[str, ...]) -> str:
     widths = range(8, WIDEST_TILE + 1, 8)
-    return "".join(_function(name, operand, width) for name, operand in _OPERANDS.items() for width in widths)
+    return "".join(_function(name, _OPERANDS[name], width) for name in operands for width in widths)
