@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tetrad import cli
-from tetrad.bench import cases, check, ours, timing, workloads
+from tetrad.bench import cases, check, ours, steps, timing, workloads
 from tetrad.bench.runner import Runner
 from tetrad.specs.chips import default_device
 
@@ -57,3 +57,21 @@ def test_with_input_format_one_row_that_is_5_percent_off_fails(device, monkeypat
         check.WrongResultError, match="in its intermediate" if stage == "intermediate" else r"\(layer\):"
     ):
         check.own_error(work, "tetrad")
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_steps_go_round_the_experts(shared):
+    shape = replace(cases.SMALL, experts=32, top_k=4, hidden=64, intermediate=32)
+    case = cases.Case(shape, "layer", 2, in_steps=True, shared=shared)
+    works = steps.workloads(workloads.Workload(workloads.random_model(shape, torch.device("cpu")), case, "layer"))
+    assert all(torch.equal(*work.ids) == shared and work.x is works[0].x for work in works)
+    assert len(torch.cat([work.route_experts for work in works[: 8 if shared else 4]]).unique()) == 32
+
+
+@pytest.mark.gpu
+def test_a_step_is_checked_and_timed():
+    case = cases.Case(replace(cases.SMALL, hidden=256), "layer", 2, in_steps=True)
+    (row,) = Runner(default_device(), timing.BURST, None).run(
+        workloads.random_model(case.shape, default_device()), [case]
+    )
+    assert 0 < row.error["tetrad"] < 1.2e-2 and 0 < row.floor_us < row.us["tetrad"][0]

@@ -59,6 +59,8 @@ class Case:
     ranks: int = 1  # the router chooses among this many times the local experts
     block_m: int = 32  # of Tetrad's routing tensors, in the indexed form
     others: tuple[str, ...] = ()  # values of TETRAD_BACKEND to time as well, where they can run
+    in_steps: bool = False  # a layer that is timed as a decoding model runs it
+    shared: bool = False  # in steps, all of a call's tokens choose the same experts
 
     @property
     def grouped(self) -> bool:
@@ -73,6 +75,8 @@ class Case:
         size = f"{self.size} per expert" if self.grouped else f"{self.size} token{'' if self.size == 1 else 's'}"
         notes = [
             (self.form == "indexed", f"{self.expected_rows} rows"),
+            (self.in_steps, "in steps"),
+            (self.shared, "same experts"),
             (self.skewed, "skewed"),
             (self.ranks > 1, f"{self.ranks * self.shape.experts} global experts"),
             (self.block_m != Case.block_m, f"block_m {self.block_m}"),
@@ -140,6 +144,15 @@ DENSE = [
     for tokens in (13, 26, 65)
 ]
 
+_DECODING = {TP8: 8, QWEN: 8, in_scheme(QWEN_36, "nvfp4"): 8, GPT_OSS: 4, EP8: 2}  # up to this many tokens
+STEPS = [
+    Case(shape, "layer", tokens, in_steps=True, shared=shared)
+    for shape, most in _DECODING.items()
+    for shared, counts in ((False, (1, 2, 4, 8)), (True, (2, 4)))
+    for tokens in counts
+    if tokens <= most
+]
+
 _OTHERS = "mma", "mma:sm_80", "mma:sm_86", "mma:sm_120", "triton"
 BACKENDS = [
     *(Case(EP8, "layer", tokens, others=_OTHERS) for tokens in (1, 20, 30, 40, 50, 256, 2048)),
@@ -155,4 +168,4 @@ FP8 = [
 ]
 
 SUITES = {"gemm": GEMM, "layer": LAYER, "other": OTHER, "formats": KIMI_FORMATS + MODELS, "dense": DENSE}
-SUITES |= {"backends": BACKENDS + W4A4, "fp8": FP8}
+SUITES |= {"backends": BACKENDS + W4A4, "fp8": FP8, "steps": STEPS}

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from tetrad.bench import check, timing
+from tetrad.bench import check, steps, timing
 from tetrad.bench.cases import Case
 from tetrad.bench.floors import Floors
 from tetrad.bench.ours import Tetrad
@@ -65,6 +65,8 @@ class Runner:
 
     def _measure(self, work: Workload, entries: dict[str, tuple[Contender, str | None]], row: Row) -> None:
         fp8 = work.case.shape.input_kind is FP8_INPUT
+        in_steps = steps.workloads(work) if work.case.in_steps else []
+        work = in_steps[0] if in_steps else work
         for name, (contender, backend) in entries.items():
             with choice.forcing(backend):
                 call = prepared = contender.prepare(work)  # `prepared` owns the buffers that a graph only points to
@@ -75,8 +77,12 @@ class Runner:
                 call()
                 error = check.own_error(work, name) if contender.name == Tetrad.name else check.rival_error(work, name)
                 row.error[name] = max(row.error[name], error)
-                row.us[name].append(timing.microseconds(call, self._device, self._method) / work.copies)
-        read_us = self.floors.read_us(work.weight_bytes() * work.copies) / work.copies
+                if in_steps:
+                    row.us[name].append(steps.microseconds(in_steps, contender.prepare))
+                else:
+                    row.us[name].append(timing.microseconds(call, self._device, self._method) / work.copies)
+        repeats = len(in_steps) or work.copies
+        read_us = self.floors.read_us(work.weight_bytes() * repeats) / repeats
         row.bytes += work.least_bytes()
         row.flops += work.flops()
         row.read_us += read_us

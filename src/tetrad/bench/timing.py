@@ -1,5 +1,7 @@
 """How a call is timed."""
 
+import itertools
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +19,7 @@ class Method:
 
 SUSTAINED = Method("sustained", 100, 700)  # long enough for a GPU to reach its power limit
 BURST = Method("burst", 5, 40)
+_REPLAYS = 41
 
 
 def microseconds(call: Callable[[], object], device: torch.device, method: Method) -> float:
@@ -39,3 +42,13 @@ def as_graph(call: Callable[[], object]) -> Callable[[], object]:
     with torch.cuda.graph(graph):
         call()
     return graph.replay
+
+
+def replay_microseconds(replay: Callable[[], object]) -> float:
+    """The median time of a graph's replays, one straight after another."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
+    for event in events:
+        replay()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events)) * 1e3

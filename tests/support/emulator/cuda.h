@@ -150,6 +150,8 @@ inline int __reduce_add_sync(unsigned, int value) {
 inline int atomicAdd(int* at, int value) { return (*at += value) - value; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline unsigned __vmaxu2(unsigned a, unsigned b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
+inline int __clz(unsigned bits) { return __builtin_clz(bits); }
+inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }

@@ -49,6 +49,12 @@ DEV void copy_16(u32 to, const void* from, bool zeros) {
 DEV void copy_16_if(bool wanted, u32 to, const void* from, u64) {
   if (wanted) copy_16(to, from, false);
 }
+template <int BYTES> DEV void copy_cached(u32 to, const void* from, bool zeros = false) {
+  if ((to | (u64)from) % BYTES) __builtin_trap();
+  zeros ? memset(emulator::shared + to, 0, BYTES) : memcpy(emulator::shared + to, from, BYTES);
+}
+DEV void end_copy_group() {}
+template <int> DEV void wait_for_copy_groups() {}
 template <class T> DEV void store_if(bool wanted, void* at, T value) {
   if (wanted) *(T*)at = value;
 }

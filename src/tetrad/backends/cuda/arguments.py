@@ -122,3 +122,25 @@ DenseArgs = struct(
     period=c_uint32,
     cluster=c_uint32,
 )
+
+Divisor = struct("Divisor", value=c_uint32, reciprocal=c_uint32)
+StripMemory = struct("StripMemory", own_bytes=c_uint32, stage_bytes=c_uint32, ring_bytes=c_uint32, sums_start=c_uint32)
+StripArgs = struct(
+    "StripArgs",
+    gemm=Gemm,
+    routing=TopKIds,
+    router_weights=c_void_p,
+    bias=c_void_p,
+    body_bytes=c_uint64,
+    bias_is_fp32=c_int32,
+    tokens=c_uint32,
+    width=c_uint32,
+    strip_shift=c_uint32,
+    routes=Divisor,
+    routes_per_row=Divisor,
+    top_k=Divisor,
+    k_tiles=Divisor,
+    parts=Divisor,
+    memory=StripMemory,
+    constants=ActivationConstants,
+)

@@ -1,17 +1,20 @@
 """Which launcher serves which call."""
 
 import functools
+from typing import cast
 
 from torch import Tensor
 
 from tetrad.backends import padding
+from tetrad.backends.cuda import strips
 from tetrad.backends.cuda.device import Gpu
 from tetrad.backends.cuda.launchers.align import AlignLauncher, AlignSizes
 from tetrad.backends.cuda.launchers.dense import DenseLauncher
+from tetrad.backends.cuda.launchers.few_tokens import FewTokenDenseLauncher, FewTokenLayerLauncher
 from tetrad.backends.cuda.launchers.gemm import RoutedGemmLauncher
 from tetrad.backends.cuda.launchers.layer import FusedLayerLauncher, LayerScratch
 from tetrad.backends.operations import Gemm, GemmLauncher, GemmTensors, Layer, LayerLauncher, LayerTensors
-from tetrad.specs.routing import Dense, GemmRouting, Indexed, LayerRouting
+from tetrad.specs.routing import Dense, GemmRouting, Indexed, LayerRouting, TopK
 
 _MAX_ALIGN_LAUNCHERS = 1024
 
@@ -28,14 +31,19 @@ class CudaBackend:
     def gemm(self, gemm: Gemm, tensors: GemmTensors, routing: GemmRouting, out: Tensor) -> GemmLauncher:
         if padding.gemm_needs_copy(gemm):
             return padding.padded_gemm(self, gemm, tensors, routing, out)
-        if isinstance(routing, Dense):
-            return DenseLauncher(self.gpu, gemm, tensors, out)
-        return RoutedGemmLauncher(self.gpu, gemm, tensors, routing, out)
+        if not isinstance(routing, Dense):
+            return RoutedGemmLauncher(self.gpu, gemm, tensors, routing, out)
+        if cut := strips.for_dense(self.gpu.config, self.gpu.sms, gemm, len(out)):
+            return FewTokenDenseLauncher(self.gpu, gemm, cut, tensors, out)
+        return DenseLauncher(self.gpu, gemm, tensors, out)
 
     def layer(self, layer: Layer, tensors: LayerTensors, routing: LayerRouting, out: Tensor) -> LayerLauncher:
         if padding.layer_needs_copy(layer):
             return padding.padded_layer(self, layer, tensors, routing, out)
-        return FusedLayerLauncher(self.gpu, padding.in_whole_vectors(layer), tensors, routing, out)
+        gpu, layer = self.gpu, padding.in_whole_vectors(layer)
+        if isinstance(routing, TopK) and (cuts := strips.for_layer(gpu.config, gpu.sms, layer, routing)):
+            return cast("LayerLauncher", FewTokenLayerLauncher(gpu, layer, cuts, tensors, routing, out))
+        return FusedLayerLauncher(gpu, layer, tensors, routing, out)
 
     def workspace_bytes(self, layer: Layer, rows: int, top_k: int | None) -> int:
         return LayerScratch(self.gpu.config, padding.in_whole_vectors(layer), rows, top_k).total

@@ -59,6 +59,7 @@ class DriverDevice:
         self._modules: dict[str, Any] = {}
         self._digests: dict[str, str] = {}
         self._functions: dict[tuple[str, str], Any] = {}
+        self._shared_limits: dict[tuple[str, str], int] = {}
         self._loading = threading.Lock()
 
     @contextlib.contextmanager
@@ -97,16 +98,29 @@ class DriverDevice:
     def prepare(
         self, program: compiler.Program, kernel: str, shape: LaunchShape, arguments: ctypes.Structure
     ) -> Launch:
-        if (program.name, kernel) not in self._functions:
+        key = program.name, kernel
+        if key not in self._functions:
             self.load(program)
             with self._own_context():
-                function = _checked(driver.cuModuleGetFunction, self._modules[program.name], kernel.encode())
-                if shape.shared_bytes:  # which is the same in all of a kernel's launches
-                    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                    _checked(driver.cuFuncSetAttribute, function, limit, shape.shared_bytes)
-            self._functions[program.name, kernel] = function
+                self._functions[key] = _checked(
+                    driver.cuModuleGetFunction, self._modules[program.name], kernel.encode()
+                )
+        if shape.shared_bytes > self._shared_limits.get(key, 0):
+            self._allow_shared_memory(key, shape.shared_bytes)
         binaries.note(self._digests[program.name])
-        return _Launch(kernel, self._functions[program.name, kernel], shape, self._overlap, arguments)
+        return _Launch(kernel, self._functions[key], shape, self._overlap, arguments)
+
+    def _allow_shared_memory(self, key: tuple[str, str], size: int) -> None:
+        """Two kernels can share an SM only if both ask for the same split of L1 and shared memory."""
+        attribute, function = driver.CUfunction_attribute, self._functions[key]
+        with self._loading, self._own_context():
+            self._shared_limits[key] = size = max(size, self._shared_limits.get(key, 0))
+            _checked(
+                driver.cuFuncSetAttribute, function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, size
+            )
+            _checked(
+                driver.cuFuncSetAttribute, function, attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100
+            )
 
     def launch(self, launches: Sequence[Launch]) -> None:
         if int(driver.cuCtxGetCurrent()[1]) != self._context_address:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from tetrad.backends.cuda import arguments, wgmma_source
+from tetrad.backends.cuda import arguments, strips, wgmma_source
 from tetrad.backends.cuda.compiler import Program
 from tetrad.backends.cuda.config import Config
 from tetrad.formats import inputs
@@ -89,7 +89,7 @@ def gemm(config: Config, operands: Operands) -> Program:
 
 @functools.cache
 def layer(config: Config, operands: Operands, activation: str, gated: bool) -> Program:
-    kind = f"layer_{activation}" if gated else f"layer_{activation}_ungated"
+    kind = _layer_kind(activation, gated)
     return _routed(config, kind, operands, f"run_gemms<2, {activation}, {str(gated).lower()}>")
 
 
@@ -99,6 +99,39 @@ def dense(config: Config, operands: Operands) -> Program:
     name = f"dense_{operands.name}"
     source = config.prelude + _definitions(operands, dense=True) + _includes("dense", "sum_partials")
     return with_headers(name, source + _kernel(name, arguments.DenseArgs, "run_dense"), _for_wgmma(config, operands))
+
+
+@functools.cache
+def few_token_layer(config: Config, operands: Operands, activation: str, gated: bool) -> Program:
+    """Its kernels are its name with _gate_up and _down."""
+    name = f"few_token_{_layer_kind(activation, gated)}_{operands.name}"
+    bodies = {
+        "_gate_up": f"few_token_gate_up<{strips.STAGES}, {activation}, {str(gated).lower()}>",
+        "_down": f"few_token_down<{strips.DOWN_STAGES}>",
+    }
+    return _few_token(config, operands, name, "few_token_layer", bodies)
+
+
+@functools.cache
+def few_token_dense(config: Config, operands: Operands) -> Program:
+    bodies = {"": f"few_token_dense<{strips.STAGES}>"}
+    return _few_token(config, operands, f"few_token_dense_{operands.name}", "few_token_dense", bodies)
+
+
+def _few_token(config: Config, operands: Operands, name: str, header: str, bodies: dict[str, str]) -> Program:
+    source = config.prelude + _definitions(operands, dense=None)
+    parts = arguments.Gemm, arguments.TopKIds, arguments.Divisor, arguments.StripMemory, arguments.ActivationConstants
+    source += _includes(header) + arguments.assertions(*parts, arguments.StripArgs)
+    for suffix, body in bodies.items():
+        source += (
+            f'extern "C" __global__ void __launch_bounds__(MAX_STRIP_THREADS) {name}{suffix}'
+            f"(const __grid_constant__ StripArgs args) {{ {body}(args); }}\n"
+        )
+    return with_headers(name, source)
+
+
+def _layer_kind(activation: str, gated: bool) -> str:
+    return f"layer_{activation}" if gated else f"layer_{activation}_ungated"
 
 
 def _routed(config: Config, kind: str, operands: Operands, body: str) -> Program:
@@ -114,14 +147,14 @@ def _for_wgmma(config: Config, operands: Operands) -> tuple[str, ...]:
     return ("E4m3", "E5m2") if operands.input_kind.quantizes else (ELEMENTS[operands.dtype].capitalize(),)
 
 
-def _definitions(operands: Operands, dense: bool) -> str:
+def _definitions(operands: Operands, dense: bool | None) -> str:
     """kernels/pipeline/work.cuh explains these. A format or a kind of input is a header and a struct of its name."""
     kind = operands.input_kind.name or "unquantized"
     lines = [
         _includes(f"inputs/{kind}", *(f"formats/{scheme.format.name}" for scheme in operands.schemes)),
         f"using Element = {ELEMENTS[operands.dtype].capitalize()};",
         f"using Input = {kind.capitalize()}Input;",
-        f"constexpr bool DENSE = {dense:d};",
+        *([] if dense is None else [f"constexpr bool DENSE = {dense:d};"]),
     ]
     for alias, scheme in ("FirstDecoder", operands.schemes[0]), ("SecondDecoder", operands.schemes[-1]):
         format = f"{scheme.format.name.capitalize()}<Scheme<{scheme.group}, {scheme.zeros:d}, {scheme.fp16_scales:d}>>"
@@ -156,4 +189,6 @@ def everything(
             found += [routing(config.for_routed(scheme)), quantize(config, scheme.order)]
         one, two = Operands((scheme,), kind, dtype), Operands((scheme, scheme), kind, dtype)
         found += [gemm(config, one), dense(config, one), *(layer(config, two, *each) for each in layers)]
+        if not kind.quantizes:
+            found += [few_token_dense(config, one), *(few_token_layer(config, two, *each) for each in layers)]
     return list(dict.fromkeys(found))

@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 from torch import Tensor
 
 from tetrad.backends.cuda.device import Gpu, Launch
+from tetrad.backends.operations import LayerTensors
 
 Tensors = TypeVar("Tensors")
 Routing = TypeVar("Routing")
@@ -39,6 +40,16 @@ class Launcher(ABC, Generic[Tensors, Routing, Out]):
         with self._lock:
             self._bind(tensors, routing, out, scratch)
             self._device.launch(self._launches)
+
+
+class WorkspaceLauncher(Launcher[LayerTensors, Routing, Tensor]):
+    """A layer's, whose caller may supply the scratch."""
+
+    def __call__(self, tensors: LayerTensors, routing: Routing, out: Tensor) -> None:
+        if tensors.workspace is None:
+            super().__call__(tensors, routing, out)
+        else:
+            self._launch(tensors, routing, out, tensors.workspace.data_ptr())
 
 
 def address(tensor: Tensor | None) -> int:

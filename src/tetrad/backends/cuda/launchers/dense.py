@@ -25,7 +25,9 @@ class DenseScratch(ScratchLayout):
 class DenseLauncher(Launcher[GemmTensors, GemmRouting, Tensor]):
     def __init__(self, gpu: Gpu, gemm: Gemm, tensors: GemmTensors, out: Tensor) -> None:
         x, kind = tensors.x, gemm.input_kind
-        program = programs.dense(gpu.config, programs.Operands((gemm.weights.scheme,), kind, out.dtype))
+        operands = programs.Operands((gemm.weights.scheme,), kind, out.dtype)
+        steps.load_dense(gpu, operands)
+        program = programs.dense(gpu.config, operands)
         cut = tiling.choose(gpu.config, gemm.weights, len(x), gpu.sms, gemm.batch_invariant)
 
         self._quantizer = None

@@ -12,7 +12,7 @@ from tetrad.backends.cuda.compiler import Program
 from tetrad.backends.cuda.config import Config
 from tetrad.backends.cuda.device import Gpu, LaunchShape
 from tetrad.backends.cuda.launchers import steps
-from tetrad.backends.cuda.launchers.base import Launcher, address
+from tetrad.backends.cuda.launchers.base import WorkspaceLauncher, address
 from tetrad.backends.operations import VECTOR, Layer, LayerTensors
 from tetrad.backends.scratch import ScratchLayout
 from tetrad.specs.routing import LayerRouting, TopK
@@ -38,13 +38,7 @@ class _TopKSteps:
     """The sort before the GEMMs, and the weighted sum after them."""
 
     def __init__(self, gpu: Gpu, program: Program, layer: Layer, routing: TopK, out: Tensor) -> None:
-        ids = arguments.TopKIds(
-            ids_are_int64=routing.ids.dtype == torch.int64,
-            global_experts=layer.experts if routing.expert_map is None else len(routing.expert_map),
-            experts=layer.experts,
-            top_k=routing.ids.shape[1],
-        )
-        routes = routing.ids.numel()
+        ids, routes = steps.top_k_ids(layer, routing), routing.ids.numel()
         shape = steps.sort_shape(routes, layer.experts)
         shape = shape._replace(blocks=shape.blocks + 1)  # the last writes the plan
         sizes = arguments.SortArgs(routing=ids, routes=routes, block_m=1, slots=routes)
@@ -64,14 +58,13 @@ class _TopKSteps:
         combine.weights, combine.results, combine.out = routing.weights.data_ptr(), results, out
 
 
-class FusedLayerLauncher(Launcher[LayerTensors, LayerRouting, Tensor]):
+class FusedLayerLauncher(WorkspaceLauncher[LayerRouting]):
     def __init__(self, gpu: Gpu, layer: Layer, tensors: LayerTensors, routing: LayerRouting, out: Tensor) -> None:
-        x, kind, activation = tensors.x, layer.input_kind, layer.activation
-        schemes = layer.gate_up.scheme, layer.down.scheme
-        operands = programs.Operands(schemes, kind, out.dtype)
-        program = programs.layer(gpu.config, operands, activation.name, activation.gated)
-        small_kernels = programs.routing(gpu.config.for_routed(*schemes))
-        gpu.device.load(program, small_kernels)
+        x, kind = tensors.x, layer.input_kind
+        steps.load_layer(gpu, layer, out.dtype)
+        operands = steps.layer_operands(layer, out.dtype)
+        program = programs.layer(gpu.config, operands, layer.activation.name, layer.activation.gated)
+        small_kernels = programs.routing(gpu.config.for_routed(*operands.schemes))
 
         if isinstance(routing, TopK):
             self._top_k = _TopKSteps(gpu, small_kernels, layer, routing, out)
@@ -91,9 +84,7 @@ class FusedLayerLauncher(Launcher[LayerTensors, LayerRouting, Tensor]):
         self._args = arguments.GemmArgs(
             routes=routes,
             may_split=not layer.batch_invariant,
-            constants=arguments.ActivationConstants(
-                limit=activation.limit, alpha=activation.alpha, beta=activation.beta
-            ),
+            constants=steps.activation_constants(layer.activation),
         )
         self._args.gemms[:] = (
             steps.gemm_sizes(
@@ -107,12 +98,6 @@ class FusedLayerLauncher(Launcher[LayerTensors, LayerRouting, Tensor]):
         self._scratch = LayerScratch(gpu.config, layer, len(out), top_k)
         self._down_input = self._scratch.quantized_intermediate if kind.quantizes else self._scratch.intermediate
         super().__init__(gpu, self._scratch.total, self._planner, self._quantizer, kernel, combine)
-
-    def __call__(self, tensors: LayerTensors, routing: LayerRouting, out: Tensor) -> None:
-        if tensors.workspace is None:
-            super().__call__(tensors, routing, out)
-        else:
-            self._launch(tensors, routing, out, tensors.workspace.data_ptr())
 
     def _bind(self, tensors: LayerTensors, routing: LayerRouting, out: Tensor, scratch: int) -> None:
         regions, gate_up, down = self._scratch, self._gate_up, self._down

@@ -9,8 +9,11 @@ from tetrad.backends.cuda import arguments, programs
 from tetrad.backends.cuda.compiler import Program
 from tetrad.backends.cuda.config import Config
 from tetrad.backends.cuda.device import Gpu, Launch, LaunchShape
+from tetrad.backends.operations import Layer
 from tetrad.formats.inputs import InputKind
 from tetrad.packing.layout import Layout
+from tetrad.specs.activations import Activation
+from tetrad.specs.routing import TopK
 from tetrad.specs.sizes import ceil_div, round_up
 
 ELEMENT_BYTES = 2  # of x and out, unless x comes in FP8
@@ -20,6 +23,37 @@ _QUANTIZE_BLOCKS_PER_SM = 16
 _MAX_THREADS = 1024
 # A block of the sort places 32 routes at a time, so more are faster, until their counting of all routes fills L2.
 _SORT_BLOCK_ROUTES, _MAX_SORT_BLOCKS = 256, 64
+
+
+def load_layer(gpu: Gpu, layer: Layer, dtype: torch.dtype) -> None:
+    """All its programs side by side, so that no later token count compiles anything."""
+    config, operands, activation = gpu.config, layer_operands(layer, dtype), layer.activation
+    wanted = [programs.layer(config, operands, activation.name, activation.gated)]
+    if not layer.input_kind.quantizes:
+        wanted.append(programs.few_token_layer(config, operands, activation.name, activation.gated))
+    gpu.device.load(*wanted, programs.routing(config.for_routed(*operands.schemes)))
+
+
+def load_dense(gpu: Gpu, operands: programs.Operands) -> None:
+    few_tokens = [] if operands.input_kind.quantizes else [programs.few_token_dense(gpu.config, operands)]
+    gpu.device.load(programs.dense(gpu.config, operands), *few_tokens)
+
+
+def layer_operands(layer: Layer, dtype: torch.dtype) -> programs.Operands:
+    return programs.Operands((layer.gate_up.scheme, layer.down.scheme), layer.input_kind, dtype)
+
+
+def top_k_ids(layer: Layer, routing: TopK) -> ctypes.Structure:
+    return arguments.TopKIds(
+        ids_are_int64=routing.ids.dtype == torch.int64,
+        global_experts=layer.experts if routing.expert_map is None else len(routing.expert_map),
+        experts=layer.experts,
+        top_k=routing.ids.shape[1],
+    )
+
+
+def activation_constants(activation: Activation) -> ctypes.Structure:
+    return arguments.ActivationConstants(limit=activation.limit, alpha=activation.alpha, beta=activation.beta)
 
 
 def plan_bytes(config: Config, runs: int, slots: int) -> int:
