@@ -18,7 +18,7 @@ def gpu(*values):
     return [value.to("cuda") for value in values]
 
 
-for experts, hidden, intermediate, tokens in (4, 96, 32, 8), (2, 2080, 160, 3), (2, 160, 1056, 140):
+for experts, hidden, intermediate, tokens in (4, 96, 32, 8), (2, 2080, 160, 3), (3, 160, 96, 1), (2, 160, 1056, 140):
     weights, x = samples.layer_weights(experts, hidden, intermediate), samples.rows(tokens, hidden)
     ids, router_weights = samples.routing(tokens, experts, 2)
     ids[0, 0] = -1
@@ -40,7 +40,11 @@ for experts, hidden, intermediate, tokens in (4, 96, 32, 8), (2, 2080, 160, 3), 
 for scheme, dtype in samples.COVERING:
     hidden, intermediate = (384, 128) if SCHEMES[scheme].group else (386, 66)
     weights, x = samples.layer_weights(2, hidden, intermediate, scheme=scheme), samples.rows(9, hidden, dtype=dtype)
-    tetrad.Experts(*weights).cuda()(*gpu(x, *samples.routing(9, 2, 2)))
+    for tokens in 9, 2:
+        tetrad.Experts(*weights).cuda()(*gpu(x[:tokens], *samples.routing(tokens, 2, 2)))
+
+for m, n, k in (1, 385, 1184), (2, 33, 96):
+    tetrad.linear(*gpu(samples.rows(m, k), tetrad.pack(samples.weight(1, n, k)), samples.rows(n)))
 
 for m, n, k in (5, 385, 1184), (41, 260, 640), (131, 130, 384):
     x, bias, p = gpu(samples.rows(m, k), samples.rows(n), tetrad.pack(samples.weight(1, n, k)))

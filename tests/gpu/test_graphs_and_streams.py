@@ -48,8 +48,21 @@ def test_one_graph_replays_full_empty_and_full_routings():
         assert_rows(results[4], oracle.routes(x, weights, m_indices[:, None]), LAYER_TOLERANCE)
 
 
-def test_the_very_first_call_may_be_captured():
-    weights, experts, inputs = layer(3)
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_a_graph_of_a_few_tokens_replays_any_routing(tokens):
+    weights, experts, (x, ids, router_weights) = layer(tokens, experts=8, hidden=1024, intermediate=128, top_k=2)
+    experts(x, ids, router_weights)
+    graph, y = capture(lambda: experts(x, ids, router_weights))
+    apart, shared = torch.arange(ids.numel()).view_as(ids), torch.tensor([5, 2]).expand_as(ids)
+    for routing in apart, torch.full_like(ids, -1), shared, torch.full_like(ids, 3):
+        ids.copy_(routing)
+        graph.replay()
+        assert_layer(y, weights, (x, ids, router_weights))
+
+
+@pytest.mark.parametrize("tokens", [3, 30])
+def test_the_very_first_call_may_be_captured(tokens):
+    weights, experts, inputs = layer(tokens)
     choice.backend.cache_clear()
     graph, y = capture(lambda: experts(*inputs))
     graph.replay()

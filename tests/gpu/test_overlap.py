@@ -75,7 +75,7 @@ def test_layers(input_format, tokens):
     assert_overlap_changes_nothing(samples.rows(tokens, HIDDEN, device=GPU), lambda x: experts(x, *routing))
 
 
-@pytest.mark.parametrize("tokens", [1, 24, 700])
+@pytest.mark.parametrize("tokens", [1, 3, 24, 700])
 def test_layers_that_overwrite_their_input(input_format, tokens):
     """Two layers of different sizes take turns, so each finds the other's data in its scratch."""
     wide, thin = experts_for(input_format), experts_for(input_format, intermediate=128)
@@ -86,6 +86,18 @@ def test_layers_that_overwrite_their_input(input_format, tokens):
         lambda x: thin(x, *routings[1], out=x),
         lambda x: wide(x, *routings[2], out=x),
     )
+
+
+def test_few_tokens_and_many_in_turns():
+    """The two kinds of kernel use the same scratch in different ways."""
+    experts = experts_for()
+    few, many = samples.routing(2, EXPERTS, TOP_K, GPU), samples.routing(24, EXPERTS, TOP_K, GPU)
+
+    def rewrite_two_rows(x):
+        experts(x[:2], *few, out=x[2:4])
+        return x
+
+    assert_overlap_changes_nothing(samples.rows(24, HIDDEN, device=GPU), lambda x: experts(x, *many), rewrite_two_rows)
 
 
 @pytest.mark.parametrize("capacity", [4, 150])
@@ -116,9 +128,9 @@ def test_every_routed_gemm_after_every_other(input_format, rows):
     assert_overlap_changes_nothing(start, *(calls[name] for name in order.split()), rounds=1)
 
 
-@pytest.mark.parametrize(("tokens", "size"), [(5, 1024), (5, 5120), (65, 5120), (26, 8960), (300, 2048)])
+@pytest.mark.parametrize(("tokens", "size"), [(1, 1024), (2, 5120), (5, 1024), (5, 5120), (65, 5120), (26, 8960), (300, 2048)])
 def test_dense_layers(tokens, size):
-    """The sizes give whole tiles, clusters, and shares that a second kernel adds. The bias is a result too."""
+    """The sizes give strips, whole tiles, clusters, and shares that a second kernel adds. The bias is a result too."""
     p = square(1, size, scheme="nvfp4")
     assert_overlap_changes_nothing(samples.rows(tokens, size, device=GPU), lambda x: tetrad.linear(x, p, x[0]))
 

@@ -107,7 +107,7 @@ def test_a_wrong_sort_raises(start):
 
 def test_a_pass_is_remembered_for_that_binary_alone(start):
     call, state = every_call()["layer"], torch.get_rng_state()
-    for binary, calls in ("first", 4), ("first", 1), ("second", 4):
+    for binary, calls in ("first", 5), ("first", 1), ("second", 5):
         backend = start(Planted(binary=binary))
         call()
         assert backend.calls == calls
@@ -193,9 +193,10 @@ def test_right_kernels_pass_and_each_is_tried(unmeasured, scheme, input_format):
 
 
 @pytest.mark.parametrize("backend", [case("emulated:sm_86", marks=[pytest.mark.slow]), case("mma:sm_86")])
-def test_a_fault_planted_in_the_cuda_source(monkeypatch, use_backend, backend):
+@pytest.mark.parametrize("program", ["layer", "few_token_layer"])
+def test_a_fault_planted_in_the_cuda_source(monkeypatch, use_backend, backend, program):
     """Through the choice of backend, and under a real capture if there is a GPU."""
-    layer = programs.layer
+    layer = getattr(programs, program)
 
     def planted(*arguments):
         right = layer(*arguments)
@@ -212,7 +213,7 @@ def test_a_fault_planted_in_the_cuda_source(monkeypatch, use_backend, backend):
         tried = TriedBackend(choice.backend(device, inputs.UNQUANTIZED), device, TARGET, "mma", "triton")
         monkeypatch.setattr(choice, "backend", lambda *_: tried)
     monkeypatch.setattr(first_use, "kernel_cache", Forgetful)
-    monkeypatch.setattr(programs, "layer", planted)
+    monkeypatch.setattr(programs, program, planted)
     weights, x = samples.layer_weights(E, H, H, device), samples.rows(4, H, device=device)
     experts, routing = tetrad.Experts(*weights), samples.routing(4, E, 2, device)
     if device.type == "cuda":

@@ -19,7 +19,7 @@ from tetrad.specs.routing import Contiguous, Dense, GemmRouting, Indexed, LayerR
 from tetrad.specs.sizes import ceil_div
 
 _EXPERTS, _TOP_K, _BLOCK_M = 3, 2, 16
-_TOKENS = 3, 50, 200  # for a narrow, a middling and the widest tile
+_TOKENS = 2, 7, 50, 200  # for the few-token kernels, and for a narrow, a middling and the widest tile
 _MASKED_SLACK = 4  # capacity over tokens
 _SHORT, _LONG = 384, 4224  # columns. Rows of more than 4096 are quantized by another kernel, and cut along K.
 _TOLERANCE = 3e-2  # for a row, in norm. A right kernel stays under half of it.
