@@ -2,6 +2,9 @@
 
 from tetrad.api.experts import Experts
 from tetrad.api.gemms import align, grouped_contiguous, grouped_masked, indexed, linear
+from tetrad.api.moe import MoE
+from tetrad.api.router import Router
+from tetrad.checkpoints.blocks import load_moe
 from tetrad.checkpoints.layers import load_experts
 from tetrad.formats.weight import QuantizedWeight, quantize
 from tetrad.integrations.transformers import from_pretrained
@@ -12,8 +15,10 @@ __version__ = VERSION
 
 __all__ = [
     "Experts",
+    "MoE",
     "PackedWeight",
     "QuantizedWeight",
+    "Router",
     "align",
     "from_pretrained",
     "grouped_contiguous",
@@ -21,6 +26,7 @@ __all__ = [
     "indexed",
     "linear",
     "load_experts",
+    "load_moe",
     "pack",
     "quantize",
 ]

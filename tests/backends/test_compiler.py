@@ -136,10 +136,9 @@ def test_compile_takes_formats_a_dtype_and_an_activation(folder, monkeypatch, ca
     monkeypatch.setattr(compiler, "_compile", lambda *_: compiler.Binary(b"", "", cached=False))
     arguments = "compile --format nvfp4 --format int4_row_zeros --dtype float16 --activation situ"
     assert cli.main(arguments.split()) == 0
-    names = {
-        f"{kind}_{scheme}_f16" for kind in ("gemm", "dense", "layer_situ") for scheme in ("nvfp4", "int4_row_zeros")
-    }
-    assert set(re.findall(r"(\w+): compiled", capsys.readouterr().out)) == {"routing", *names}
+    kinds = "gemm", "dense", "layer_situ", "few_token_dense", "few_token_layer_situ"
+    names = {f"{kind}_{scheme}_f16" for kind in kinds for scheme in ("nvfp4", "int4_row_zeros")}
+    assert set(re.findall(r"(\w+): compiled", capsys.readouterr().out)) == {"routing", "select_experts", *names}
 
 
 def test_compile_for_fp8_activations(folder, monkeypatch, capsys):
@@ -148,7 +147,7 @@ def test_compile_for_fp8_activations(folder, monkeypatch, capsys):
     assert cli.main([*arguments, "--format", "int4_g32", "--format", "mxfp4_w4a8"]) == 0
     kinds = "gemm", "dense", "layer_silu", "layer_silu_ungated"
     names = {f"{kind}_{scheme}_bf16_fp8" for kind in kinds for scheme in FP8_SCHEMES}
-    names |= {"routing", "quantize", "routing_w4a8", "quantize_w4a8"}
+    names |= {"routing", "select_experts", "quantize", "routing_w4a8", "quantize_w4a8"}
     assert set(re.findall(r"(\w+): compiled", capsys.readouterr().out)) == names
     for more, message in (
         (["--format", "nvfp4"], "but --format is nvfp4"),

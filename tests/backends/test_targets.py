@@ -50,7 +50,8 @@ def test_the_mma_kernels(arch, depth):
     config = mma_config(arch)
     for scheme, dtype in samples.KINDS if depth == "all" else [(FORMATS[MMA_CHIPS.index(arch) % 3], torch.bfloat16)]:
         every = cuda_programs.everything(config, [ALL_SCHEMES[scheme]], dtype, "situ")
-        for program in (every[0], every[-1]) if depth == "hardest" else every:  # the routing and the layer
+        hardest = [program for program in every if not program.name.startswith(("gemm", "dense", "few_token_dense"))]
+        for program in hardest if depth == "hardest" else every:
             log = compiler.build(program, config.compiler_arch(arch)).log
             assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"} and f"'{arch}'" in log, log
             assert "warning" not in log and max(map(int, re.findall(r"Used (\d+) registers", log))) <= 168, log
@@ -105,7 +106,7 @@ def test_the_decode_by_hand_on_amd(arch, scheme, depth, tmp_path):
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950", "sm_100"])
 def test_the_small_triton_kernels(arch, tmp_path):
     every = triton_programs.everything(triton_config.config_for(arch, arch), [], torch.bfloat16)
-    assert len([clean_assembly(program, arch, tmp_path) for program in every]) == 7
+    assert len([clean_assembly(program, arch, tmp_path) for program in every]) == 13
 
 
 @pytest.mark.parametrize(("arch", "spelling"), [(arch, arch) for arch in CHIPS] + [("sm_120", "12.0")])

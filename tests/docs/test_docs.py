@@ -21,7 +21,7 @@ def test_figures_match_the_saved_run_and_links_resolve(page):
 @pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "docs/api.md"], ids=lambda page: page.name)
 @pytest.mark.parametrize("removed", ["", ", ep=(0, 8)"], ids=["as written", "without ranks"])
 def test_the_examples_run(page, removed, tmp_path):
-    writers.save(tmp_path, *writers.checkpoint(samples.layer_weights(8, 64, 32)))
+    writers.save(tmp_path, *writers.block(samples.layer_weights(8, 64, 32)))
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), flags=re.DOTALL)
     blocks, names = [block for block in blocks if "from_pretrained" not in block], {}  # test_granite.py runs those
     exec("".join(blocks).replace('"path/to/Kimi-K2.5"', repr(str(tmp_path))).replace(removed, ""), names)

@@ -68,5 +68,9 @@ for scheme in ("int4_g32", "mxfp4") if choice.choose(Target.of(x.device)).name =
     experts.masked(x.view(2, 35, -1).to(torch.float8_e4m3fn), samples.ints([35, 1], "cuda"), x_scale=scales)
     tetrad.grouped_contiguous(x, tetrad.pack(weights[0]).to("cuda"), samples.ints([1] * 70, "cuda"), **fp8)
 
+for experts, groups in (5, None), (70, (7, 3)):
+    vectors = dict.fromkeys(["bias", "selection_bias", "expert_scale"], torch.ones(experts))
+    tetrad.Router(samples.rows(experts, 64), 5, groups=groups, **vectors).cuda()(*gpu(samples.rows(3, 64)))
+
 torch.cuda.synchronize()
 print("all cases ran")

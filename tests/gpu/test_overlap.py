@@ -128,7 +128,9 @@ def test_every_routed_gemm_after_every_other(input_format, rows):
     assert_overlap_changes_nothing(start, *(calls[name] for name in order.split()), rounds=1)
 
 
-@pytest.mark.parametrize(("tokens", "size"), [(1, 1024), (2, 5120), (5, 1024), (5, 5120), (65, 5120), (26, 8960), (300, 2048)])
+@pytest.mark.parametrize(
+    ("tokens", "size"), [(1, 1024), (2, 5120), (5, 1024), (5, 5120), (65, 5120), (26, 8960), (300, 2048)]
+)
 def test_dense_layers(tokens, size):
     """The sizes give strips, whole tiles, clusters, and shares that a second kernel adds. The bias is a result too."""
     p = square(1, size, scheme="nvfp4")

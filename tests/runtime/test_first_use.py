@@ -19,6 +19,7 @@ from tetrad.specs.chips import Target
 from support import oracle, samples
 from support.backends import case
 from support.oracle import LAYER_TOLERANCE, assert_rows
+from support.routers import assert_choice
 
 E, H = 2, 128
 TARGET = Target("A New Chip", "sm_86", 6)
@@ -103,6 +104,21 @@ def test_a_wrong_sort_raises(start):
     backend.align = lambda ids, *rest: ReferenceBackend().align(ids.flip(0), *rest)
     with pytest.raises(WrongKernelError, match="sorted routes"):
         tetrad.align(samples.ints([[0], [1]]), 2, 8)
+
+
+def test_a_wrong_router_raises(start):
+    backend, router = start(Planted()), tetrad.Router(None, 2)
+    backend.select = lambda selection, *rest: ReferenceBackend().select(selection._replace(scale=1.01), *rest)
+    with pytest.raises(WrongKernelError, match="chosen experts"):
+        router.select(samples.rows(3, 8))
+
+
+@pytest.mark.parametrize("unmeasured", [case(name) for name in ("emulated", "mma:sm_80", "triton")], indirect=True)
+@pytest.mark.parametrize("score", ["softmax", "sigmoid", "sqrt_softplus"])
+def test_right_routers_pass(unmeasured, score):
+    logits = samples.rows(3, 256, device=unmeasured[0])
+    options = {"score": score, "groups": (8, 4)}
+    assert_choice(tetrad.Router(None, 8, **options).select(logits), logits, 8, **options)
 
 
 def test_a_pass_is_remembered_for_that_binary_alone(start):

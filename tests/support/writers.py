@@ -85,6 +85,19 @@ def checkpoint(weights, writer=compressed_tensors, prefix="model.layers.1.mlp", 
     return config, tensors
 
 
+def block(weights, writer=compressed_tensors):
+    """As `checkpoint`, with DeepSeek-V3's router and a shared expert in BF16."""
+    (config, tensors), (experts, hidden, intermediate) = checkpoint(weights, writer), weights[2].shape
+    config |= {"model_type": "deepseek_v3", "n_shared_experts": 1, "norm_topk_prob": True, "routed_scaling_factor": 2.5}
+    shapes = {"gate.weight": (experts, hidden), "gate.e_score_correction_bias": (experts,)}
+    for name in NAMES:
+        shapes[f"shared_experts.{name}.weight"] = (hidden, intermediate) if "down" in name else (intermediate, hidden)
+    seeded = torch.Generator().manual_seed(0)
+    for name, shape in shapes.items():
+        tensors[f"model.layers.1.mlp.{name}"] = (torch.randn(shape, generator=seeded) / 16).bfloat16()
+    return config, tensors
+
+
 def save(folder, config, tensors, shard_of=None):
     """With `shard_of`, a function from tensor name to file name, also writes an index."""
     (folder / "config.json").write_text(json.dumps(config))
@@ -114,7 +127,8 @@ def gguf_tensors(weights):
 def save_gguf(path, tensors, architecture="qwen3moe", fields=None, **options):
     writer = gguf.GGUFWriter(path, architecture, **options)
     for key, value in (fields or {}).items():
-        (writer.add_array if isinstance(value, list) else writer.add_float32)(key, value)
+        adders = {list: writer.add_array, bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
+        adders[type(value)](key, value)
     writer.add_tensor("blk.0.ffn_up.weight", numpy.ones((2, 32), numpy.float32))
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, data, raw_dtype=kind)

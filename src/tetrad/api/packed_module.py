@@ -1,4 +1,4 @@
-"""The base of modules whose buffers are packed weights and their indices."""
+"""The base of modules whose buffers a cast would spoil: packed weights, indices, a router's FP32 tensors."""
 
 from collections.abc import Callable
 from typing import Any

@@ -10,6 +10,7 @@ from tetrad.formats.inputs.base import InputKind
 from tetrad.packing.layout import Layout
 from tetrad.specs.activations import Activation
 from tetrad.specs.routing import GemmRouting, Indexed, LayerRouting
+from tetrad.specs.selection import Chosen, Selection, SelectionTensors
 from tetrad.specs.sizes import round_up
 
 VECTOR = 8  # values that the kernels move at a time
@@ -80,6 +81,9 @@ class Backend(Protocol):
     are contiguous, and router weights are FP32. They only look at these, and keep none. Each returns a launcher for all
     tensors of the same shapes, strides and types, to which x and out may come with their rows on several axes.
     """
+
+    def select(self, selection: Selection, tensors: SelectionTensors, out: Chosen) -> None:
+        """Writes a router's choice into `out`. There is at least one token, and all tensors are contiguous."""
 
     def align(self, topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_m: int, out: Indexed) -> None:
         """Sorts the routes into `out`."""

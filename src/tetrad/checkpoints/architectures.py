@@ -5,13 +5,15 @@ The facts are those of transformers' experts classes, against which a test check
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from tetrad.checkpoints.storage.checkpoint import Contents, setting, text_levels
+from tetrad.checkpoints.storage.checkpoint import Checkpoint, Contents, setting, text_levels
 from tetrad.specs.activations import ALIASES
 
 _ACTIVATION_KEYS = "mlp_hidden_act", "hidden_act", "hidden_activation", "activation_function"
 _ACTIVATION_NAMES = {**ALIASES, "gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh"}
+
+_Entry = TypeVar("_Entry")
 
 
 class Architecture(NamedTuple):
@@ -72,15 +74,34 @@ def _key(name: object) -> str:
     return re.sub(r"[-_.]", "", re.sub(r"_text$|For[A-Z]\w*$", "", str(name))).lower()
 
 
-_BY_KEY = {_key(name): architecture for names, architecture in _TABLE.items() for name in names.split()}
+def by_key(table: dict[str, _Entry]) -> dict[str, _Entry]:
+    """Of a table whose keys each list several models."""
+    return {_key(name): entry for names, entry in table.items() for name in names.split()}
+
+
+_BY_KEY = by_key(_TABLE)
+
+
+def entries_for(contents: Contents, entries: dict[str, _Entry]) -> list[_Entry]:
+    """Those that `by_key` has for the model's names, innermost first."""
+    classes = contents.config.get("architectures")
+    names = [level.get("model_type") for level in text_levels(contents.config)]
+    names += classes if isinstance(classes, list) else []
+    return [entries[key] for key in map(_key, names) if key in entries]
+
+
+def model_name(checkpoint: Checkpoint) -> str:
+    return f"{checkpoint.source} (model_type or architecture {setting(checkpoint.contents.config, 'model_type')!r})"
+
+
+def of_layer(value: Any, layer: int) -> Any:
+    """A config may give a setting as a list, with an entry for each layer."""
+    return (value[layer] if layer < len(value) else None) if isinstance(value, list) else value
 
 
 def identify(contents: Contents, layer_tensors: Iterable[str]) -> Architecture:
     """An unknown model with gpt-oss's tensors is taken for a descendant of it."""
-    classes = contents.config.get("architectures")
-    names = [level.get("model_type") for level in text_levels(contents.config)]
-    names += classes if isinstance(classes, list) else []
-    if known := [_BY_KEY[key] for key in map(_key, names) if key in _BY_KEY]:
+    if known := entries_for(contents, _BY_KEY):
         return next((each for each in known if each != Architecture()), known[0])  # Kimi K3 wraps a plain model
 
     suffixes = {re.split(r"[._]", name)[-1] for name in layer_tensors}

@@ -5,7 +5,7 @@ import warnings
 from typing import Any
 
 from tetrad.checkpoints import architectures
-from tetrad.checkpoints.architectures import Architecture
+from tetrad.checkpoints.architectures import Architecture, model_name, of_layer
 from tetrad.checkpoints.storage.checkpoint import Checkpoint, setting, text_levels
 from tetrad.specs.activations import ALIASES, FORMULAS
 
@@ -34,7 +34,7 @@ def activation_options(
     checkpoint: Checkpoint, architecture: Architecture, layer: int, chosen: str | None
 ) -> dict[str, Any]:
     """Arguments of `Experts`: the model's own activation or the `chosen` one, with the model's constants for it."""
-    config, model = checkpoint.contents.config, _model(checkpoint)
+    config, model = checkpoint.contents.config, model_name(checkpoint)
     if architecture.lacks:
         raise ValueError(f"the experts of {model} {architecture.lacks}, which `Experts` cannot; use from_pretrained")
     if architecture.caveat:
@@ -48,7 +48,7 @@ def activation_options(
     constants = {}
     for option, spellings in keys.items():
         value = setting(config, *spellings)
-        constants[option] = defaults.get(option) if value is None else _of_layer(value, layer)
+        constants[option] = defaults.get(option) if value is None else of_layer(value, layer)
     constants["limit"] = constants["limit"] or None
     if chosen is None:
         if name not in FORMULAS:
@@ -58,18 +58,10 @@ def activation_options(
     return {"activation": name if chosen is None else chosen, **constants}
 
 
-def _model(checkpoint: Checkpoint) -> str:
-    return f"{checkpoint.source} (model_type or architecture {setting(checkpoint.contents.config, 'model_type')!r})"
-
-
-def _of_layer(value: Any, layer: int) -> Any:
-    return (value[layer] if layer < len(value) else None) if isinstance(value, list) else value
-
-
 def _refuse_unapplied(checkpoint: Checkpoint, layer: int, applied: set[str]) -> None:
     for level in text_levels(checkpoint.contents.config):
         for key in level.keys() - applied:
-            value = _of_layer(level[key], layer)
+            value = of_layer(level[key], layer)
             is_number = isinstance(value, int | float) and not isinstance(value, bool)
             pattern = _FORMULA_NUMBER if is_number else _FORMULA_FLAG
             if not value or value == _WITHOUT_EFFECT.get(key) or not pattern.search(key):
@@ -81,8 +73,8 @@ def _refuse_unapplied(checkpoint: Checkpoint, layer: int, applied: set[str]) -> 
                 )
             if not _ABOUT_OTHER_PARTS.search(key):
                 raise ValueError(
-                    f"{_model(checkpoint)} sets {key} to {value!r} for layer {layer}, which changes what its experts "
-                    f"compute in a way that Tetrad does not know. {_TO_CHOOSE}"
+                    f"{model_name(checkpoint)} sets {key} to {value!r} for layer {layer}, which changes what its "
+                    f"experts compute in a way that Tetrad does not know. {_TO_CHOOSE}"
                 )
 
 

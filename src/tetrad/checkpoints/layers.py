@@ -58,12 +58,16 @@ def load_experts(
     """
     check_dtype(dtype)
     device = default_device() if device is None else torch.device(device)
+    checkpoint = checked_checkpoint(source, revision, token)
+    arguments = read_layer(checkpoint, layer, ep, tp, quantize, group_size, options.pop("activation", None))
+    warn_of_erased(arguments, options)
+    return Experts(**{**arguments, **options}, device=device, dtype=dtype)
+
+
+def checked_checkpoint(source: str | os.PathLike[str], revision: str | None, token: str | bool | None) -> Checkpoint:
     checks.instance("revision", revision, str | None)
     checks.instance("token", token, str | bool | None)
-    checkpoint = open_checkpoint(source, revision=revision, token=token)
-    arguments = read_layer(checkpoint, layer, ep, tp, quantize, group_size, options.pop("activation", None))
-    _warn_of_erased(arguments, options)
-    return Experts(**{**arguments, **options}, device=device, dtype=dtype)
+    return open_checkpoint(source, revision=revision, token=token)
 
 
 def read_layer(
@@ -98,7 +102,7 @@ def read_layer(
     return arguments | shares.assemble(read, tp)
 
 
-def _warn_of_erased(found: dict[str, Any], options: dict[str, Any]) -> None:
+def warn_of_erased(found: dict[str, Any], options: dict[str, Any]) -> None:
     """None is the default of these in `Experts`, so a wrapper may pass it without meaning to."""
     defaults = activations.FORMULAS.get(activations.ALIASES.get(str(found["activation"]), str(found["activation"])))
     for name, none_of_it in _NONE_OF_IT.items():

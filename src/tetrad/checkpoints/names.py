@@ -10,7 +10,7 @@ from tetrad.checkpoints.readers.module import Module
 from tetrad.checkpoints.storage.checkpoint import REMEMBERED_CHECKPOINTS, Checkpoint, Contents, setting
 from tetrad.specs.limits import MAX_LAYERS, MAX_MODEL_EXPERTS, MAX_NAME_LENGTH
 
-_PROJECTIONS = {
+PROJECTIONS = {
     **dict.fromkeys(["gate_up_proj", "input_linear", "ffn_gate_up_exps"], "gate_up"),
     **dict.fromkeys(["gate_proj", "w1", "ffn_gate_exps"], "gate"),
     **dict.fromkeys(["up_proj", "w3", "ffn_up_exps"], "up"),
@@ -21,7 +21,7 @@ _IN_LAYER = r"(?:.+\.)?(?:layers|blocks|blk)\.(?P<layer>\d+)\."
 _EXPERT_TENSOR = re.compile(
     rf"(?P<prefix>{_IN_LAYER}"
     r"(?:(?:.+\.)?experts\.(?:(?P<expert>\d+)\.)?|block_sparse_moe\.(?=\w+_linear)|(?=ffn_\w+_exps))"
-    rf"(?P<projection>{'|'.join(_PROJECTIONS)}))(?:[._].+)?"
+    rf"(?P<projection>{'|'.join(PROJECTIONS)}))(?:[._].+)?"
 )
 _NORM_OR_LEARNED_ACTIVATION = re.compile(rf"{_IN_LAYER}(?:.+\.)?experts\.(?:\d+\.)?(?:\w*norm|act_fn|activation).*")
 _EXPERT_COUNTS = "n_routed_experts", "num_experts", "num_local_experts"
@@ -37,6 +37,7 @@ class Found(NamedTuple):
 class LayerNames(NamedTuple):
     tensors: list[Found]  # of the projections
     others: list[str]  # that take part in an expert's formula
+    rest: list[str]
 
 
 _Prefixes = dict[str, dict[int | None, str]]  # by projection and expert
@@ -44,7 +45,7 @@ _Prefixes = dict[str, dict[int | None, str]]  # by projection and expert
 
 @functools.lru_cache(REMEMBERED_CHECKPOINTS)
 def by_layer(contents: Contents) -> dict[int, LayerNames]:
-    layers: defaultdict[int, LayerNames] = defaultdict(lambda: LayerNames([], []))
+    layers: defaultdict[int, LayerNames] = defaultdict(lambda: LayerNames([], [], []))
     for name in contents.names:
         if len(name) > MAX_NAME_LENGTH:
             raise ValueError(f"the name of the tensor {name[:80]}... is over the limit of {MAX_NAME_LENGTH} characters")
@@ -52,10 +53,12 @@ def by_layer(contents: Contents) -> dict[int, LayerNames]:
             continue
         if match := _EXPERT_TENSOR.fullmatch(name):
             expert = int(match["expert"]) if match["expert"] else None
-            found = Found(_PROJECTIONS[match["projection"]], expert, match["prefix"], name)
+            found = Found(PROJECTIONS[match["projection"]], expert, match["prefix"], name)
             layers[int(match["layer"])].tensors.append(found)
         elif match := _NORM_OR_LEARNED_ACTIVATION.fullmatch(name):
             layers[int(match["layer"])].others.append(name)
+        elif match := re.match(_IN_LAYER, name):
+            layers[int(match["layer"])].rest.append(name)
     return {layer: names for layer, names in sorted(layers.items()) if names.tensors}
 
 

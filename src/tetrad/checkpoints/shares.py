@@ -38,7 +38,7 @@ def assemble(layer: dict[str, list[Projection]], tp: tuple[int, int]) -> dict[st
     _check_agreement(layer)
     arguments: dict[str, Any] = {"gate": None}
     downs, inputs = layer["down"], {name: each for name, each in layer.items() if name != "down"}
-    features, unit = _features(downs, tp)
+    features, unit = features_of(downs, tp)
     for name, projections in inputs.items():
         # Down's shuffled groups cost nothing: the features are computed in its order.
         own = [
@@ -46,7 +46,7 @@ def assemble(layer: dict[str, list[Projection]], tp: tuple[int, int]) -> dict[st
             for projection, down in zip(projections, downs, strict=True)
         ]
         arguments |= {name: joined([each.weight for each in own]), f"{name}_bias": _biases(own)}
-    arguments["down"] = joined([_columns(down.weight, features, unit) for down in downs])
+    arguments["down"] = joined([columns(down.weight, features, unit) for down in downs])
     arguments["down_bias"] = _biases(downs) if tp[0] == 0 else None  # the ranks' outputs are summed
     if any(each.order is not None for projections in inputs.values() for each in projections):
         arguments |= _shuffled_inputs(inputs, arguments)
@@ -79,7 +79,7 @@ def _check_agreement(layer: dict[str, list[Projection]]) -> None:
                 module.refuse("bias", f"is missing, though other experts have one; {DAMAGED}")
 
 
-def _features(downs: list[Projection], tp: tuple[int, int]) -> tuple[slice, int]:
+def features_of(downs: list[Projection], tp: tuple[int, int]) -> tuple[slice, int]:
     """A rank's intermediate features, and the size of the groups in which they are dealt out."""
     intermediate = downs[0].weight.shape[1]
     unit = math.gcd(*(down.weight.group_size for down in downs))
@@ -91,7 +91,7 @@ def _features(downs: list[Projection], tp: tuple[int, int]) -> tuple[slice, int]
     return slice(groups.start * unit, groups.stop * unit), unit
 
 
-def _columns(w: QuantizedWeight, features: slice, unit: int) -> QuantizedWeight:
+def columns(w: QuantizedWeight, features: slice, unit: int) -> QuantizedWeight:
     codes = w.codes[:, features.start // 2 : features.stop // 2]
     if format_of(w).allows_whole_rows and w.scales.shape[1] == 1:
         return replace(w, codes=codes)

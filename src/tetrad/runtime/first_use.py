@@ -13,9 +13,10 @@ from torch import Tensor
 from tetrad.backends import binaries, kernel_cache
 from tetrad.backends.operations import Backend, Gemm, GemmLauncher, GemmTensors, Layer, LayerLauncher, LayerTensors
 from tetrad.runtime.calls import Routing, Tensors
-from tetrad.runtime.trials import AlignTrial, GemmTrial, LayerTrial, Trial
+from tetrad.runtime.trials import AlignTrial, GemmTrial, LayerTrial, SelectionTrial, Trial
 from tetrad.specs.chips import Target
 from tetrad.specs.routing import GemmRouting, Indexed, LayerRouting
+from tetrad.specs.selection import Chosen, Selection, SelectionTensors
 
 _PASSED = "passed"
 
@@ -33,10 +34,12 @@ class TriedBackend:
         self._due: dict[Trial, str | None] = {}  # with its verdict's entry in the cache
         self._lock = threading.Lock()
 
+    def select(self, selection: Selection, tensors: SelectionTensors, out: Chosen) -> None:
+        self._require_uncached(SelectionTrial(selection, tensors.logits.shape[1], tensors.logits.dtype))
+        self.inner.select(selection, tensors, out)
+
     def align(self, topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_m: int, out: Indexed) -> None:
-        if (trial := AlignTrial()) not in self._verdicts:  # this one is over sooner than the cache would answer
-            self._due[trial] = None
-        self._require(trial)
+        self._require_uncached(AlignTrial())
         self.inner.align(topk_ids, expert_map, experts, block_m, out)
 
     def gemm(self, gemm: Gemm, tensors: GemmTensors, routing: GemmRouting, out: Tensor) -> GemmLauncher:
@@ -71,6 +74,12 @@ class TriedBackend:
             launcher(tensors, routing, out)
 
         return launch
+
+    def _require_uncached(self, trial: AlignTrial | SelectionTrial) -> None:
+        """These are over sooner than the cache would answer."""
+        if trial not in self._verdicts:
+            self._due[trial] = None
+        self._require(trial)
 
     def _require(self, own: Trial) -> bool:
         """Runs all trials that are due, if it may. Raises if one of those or `own` fails; says if `own` has passed."""

@@ -1,4 +1,4 @@
-"""The `torch.ops.tetrad` operators, through which traced calls go. Each fills tensors that it is given.
+"""The `torch.ops.tetrad` operators, through which traced calls go. Most fill tensors that they are given.
 
 An operator takes only tensors, numbers and strings. So each has a `trace_` function that takes a call apart, and a body
 that puts it together again. Plain eager calls skip them, because their dispatch would double the host time.
@@ -18,6 +18,7 @@ from tetrad.packing.layout import Layout
 from tetrad.runtime import prepare
 from tetrad.specs.activations import Activation
 from tetrad.specs.routing import Contiguous, Dense, GemmRouting, Indexed, LayerRouting, Masked, TopK
+from tetrad.specs.selection import Chosen, Selection, SelectionTensors
 
 _GEMM_FORMS: dict[str, type[GemmRouting]] = {form.__name__: form for form in (Indexed, Contiguous, Masked, Dense)}
 _LAYER_FORMS: dict[str, type[LayerRouting]] = {form.__name__: form for form in (TopK, Masked)}
@@ -40,6 +41,38 @@ def _detached(tensor: Tensor | None) -> Tensor | None:
 def _listed(routing: Iterable[Tensor | None]) -> list[Tensor | None]:
     """Only a form's last tensor is ever absent."""
     return [_detached(tensor) for tensor in routing if tensor is not None]
+
+
+@torch.library.custom_op("tetrad::logits", mutates_args=())
+def trace_logits(x: Tensor, weight: Tensor) -> Tensor:
+    """A compiler's own GEMM would round otherwise, and so choose other experts than an eager call."""
+    return prepare.logits(x, weight)
+
+
+trace_logits.register_fake(lambda x, weight: x.new_empty(x.shape[0], weight.shape[0], dtype=torch.float32))
+
+
+def trace_select(selection: Selection, tensors: SelectionTensors, out: Chosen) -> None:
+    _select(*tensors, *out, *selection)
+
+
+@_operator("select", "ids", "weights")
+def _select(
+    logits: Tensor,
+    bias: Tensor | None,
+    selection_bias: Tensor | None,
+    expert_scale: Tensor | None,
+    ids: Tensor,
+    weights: Tensor,
+    top_k: int,
+    score: str,
+    groups: int,
+    kept_groups: int,
+    renormalize: bool,
+    scale: float,
+) -> None:
+    selection = Selection(top_k, score, groups, kept_groups, renormalize, scale)
+    prepare.select(selection, SelectionTensors(logits, bias, selection_bias, expert_scale), Chosen(ids, weights))
 
 
 def trace_align(topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_m: int, out: Indexed) -> None:

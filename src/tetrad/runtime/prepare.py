@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+import torch
 from torch import Tensor
 
 from tetrad.backends.operations import Gemm, GemmLauncher, GemmTensors, Layer, LayerLauncher, LayerTensors
@@ -11,10 +12,26 @@ from tetrad.runtime import choice, strides
 from tetrad.runtime.calls import Routing, Tensors
 from tetrad.runtime.gather import gathered_rows
 from tetrad.specs.routing import GemmRouting, Indexed, LayerRouting, Masked, TopK
+from tetrad.specs.selection import Chosen, Selection, SelectionTensors
+
+
+def logits(x: Tensor, weight: Tensor) -> Tensor:
+    """A router's, in FP32. In 16 bits, many would tie."""
+    if x.is_cuda and not torch.version.hip and x.dtype == weight.dtype != torch.float32:
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+    with torch.autocast(x.device.type, enabled=False):
+        return x.float() @ weight.float().T
+
+
+def select(selection: Selection, tensors: SelectionTensors, out: Chosen) -> None:
+    """It is one launch with nothing to prepare, so this makes the call."""
+    if len(tensors.logits):
+        ready = SelectionTensors(tensors.logits.contiguous(), *map(_contiguous, tensors[1:]))
+        choice.backend(out.ids.device, UNQUANTIZED).select(selection, ready, out)
 
 
 def align(topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_m: int, out: Indexed) -> None:
-    """It is one launch with nothing to prepare, so this makes the call."""
+    """This too makes the call."""
     backend = choice.backend(topk_ids.device, UNQUANTIZED)
     backend.align(topk_ids.contiguous(), _contiguous(expert_map), experts, block_m, out)
 

@@ -16,6 +16,7 @@ from tetrad.packing import packer
 from tetrad.packing.layout import Layout
 from tetrad.specs import activations
 from tetrad.specs.routing import Contiguous, Dense, GemmRouting, Indexed, LayerRouting, Masked, TopK, aligned_slots
+from tetrad.specs.selection import Chosen, Selection, SelectionTensors
 from tetrad.specs.sizes import ceil_div
 
 _EXPERTS, _TOP_K, _BLOCK_M = 3, 2, 16
@@ -28,6 +29,25 @@ _REQUANTIZED_TOLERANCE = 0.5
 _REFERENCE, _CPU = ReferenceBackend(), torch.device("cpu")
 
 _Tensors = TypeVar("_Tensors", bound=tuple[Tensor | None, ...])
+
+
+class SelectionTrial(NamedTuple):
+    selection: Selection
+    experts: int
+    dtype: torch.dtype
+
+    def fault(self, backend: Backend, device: torch.device) -> str | None:
+        """No rounding can reorder the experts: the logits are given, and the selection bias has wide gaps."""
+        seeded = torch.Generator().manual_seed(0)
+        logits, vector = _normal(seeded, _TOKENS[1], self.experts).to(self.dtype), _normal(seeded, self.experts)
+        for tensors in SelectionTensors(logits), SelectionTensors(logits, vector, vector.argsort().float() * 8, vector):
+            given = _moved(tensors, device)
+            got, right = Chosen.empty(given.logits, self.selection.top_k), Chosen.empty(logits, self.selection.top_k)
+            backend.select(self.selection, given, got)
+            _REFERENCE.select(self.selection, tensors, right)
+            if not torch.equal(got.ids.cpu(), right.ids) or not got.weights.cpu().allclose(right.weights, rtol=1e-3):
+                return "its chosen experts or their weights differ"
+        return None
 
 
 class AlignTrial(NamedTuple):
@@ -123,7 +143,7 @@ class LayerTrial(NamedTuple):
             yield _normal(seeded, rows, self.layer.hidden).to(self.dtype), routing
 
 
-Trial = AlignTrial | GemmTrial | LayerTrial
+Trial = SelectionTrial | AlignTrial | GemmTrial | LayerTrial
 
 
 def _first_fault(

@@ -54,12 +54,14 @@ class Activation(NamedTuple):
 
     def apply(self, values: Tensor) -> Tensor:
         """`values` holds the first GEMM's results; if gated, gate and up alternate along the last axis."""
-        formula = FORMULAS[self.name]
-        gate = formula.gate((values[..., 0::2] if self.gated else values).clamp(max=self.limit), self.alpha)
-        if not self.gated:
-            return gate
-        up = values[..., 1::2].clamp(-self.limit, self.limit)
-        return gate * (formula.up(up, self.beta) if formula.up else up)
+        return self.of_gate(values[..., 0::2]) * self.of_up(values[..., 1::2]) if self.gated else self.of_gate(values)
+
+    def of_gate(self, gate: Tensor) -> Tensor:
+        return FORMULAS[self.name].gate(gate if self.limit == math.inf else gate.clamp(max=self.limit), self.alpha)
+
+    def of_up(self, up: Tensor) -> Tensor:
+        formula, clipped = FORMULAS[self.name], up if self.limit == math.inf else up.clamp(-self.limit, self.limit)
+        return formula.up(clipped, self.beta) if formula.up else clipped
 
 
 def resolve(

@@ -147,6 +147,14 @@ inline int __reduce_add_sync(unsigned, int value) {
   return sum;
 }
 
+template <class T> T reduce(T value, T (*pick)(T, T)) {
+  const T* all = emulator::exchange(value);
+  for (int lane = 0; lane < 32; ++lane) value = pick(value, all[lane]);
+  return value;
+}
+template <class T> T __reduce_max_sync(unsigned, T value) { return reduce<T>(value, max); }
+template <class T> T __reduce_min_sync(unsigned, T value) { return reduce<T>(value, min); }
+
 inline int atomicAdd(int* at, int value) { return (*at += value) - value; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline unsigned __vmaxu2(unsigned a, unsigned b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }

@@ -27,6 +27,23 @@ def assertions(*structs: Struct) -> str:
 Chunk = struct("Chunk", expert=c_uint16, shares_weights=c_uint16, first_slot=c_int32, tokens=c_int32, progress=c_int32)
 Plan = struct("Plan", next_item=c_int32, unused=c_int32 * 7, tail=c_int32 * 32)
 
+SelectArgs = struct(
+    "SelectArgs",
+    logits=c_void_p,
+    bias=c_void_p,
+    selection_bias=c_void_p,
+    expert_scale=c_void_p,
+    ids=c_void_p,
+    weights=c_void_p,
+    logit_type=c_int32,
+    score=c_int32,
+    experts=c_int32,
+    top_k=c_int32,
+    groups=c_int32,
+    kept_groups=c_int32,
+    renormalize=c_int32,
+    scale=c_float,
+)
 TopKIds = struct(
     "TopKIds",
     ids=c_void_p,

@@ -13,16 +13,23 @@ from tetrad.backends.cuda.launchers.dense import DenseLauncher
 from tetrad.backends.cuda.launchers.few_tokens import FewTokenDenseLauncher, FewTokenLayerLauncher
 from tetrad.backends.cuda.launchers.gemm import RoutedGemmLauncher
 from tetrad.backends.cuda.launchers.layer import FusedLayerLauncher, LayerScratch
+from tetrad.backends.cuda.launchers.selection import LogitSizes, SelectionLauncher
 from tetrad.backends.operations import Gemm, GemmLauncher, GemmTensors, Layer, LayerLauncher, LayerTensors
 from tetrad.specs.routing import Dense, GemmRouting, Indexed, LayerRouting, TopK
+from tetrad.specs.selection import Chosen, Selection, SelectionTensors
 
-_MAX_ALIGN_LAUNCHERS = 1024
+_MAX_LAUNCHERS = 1024  # of each operation that the call cache does not remember
 
 
 class CudaBackend:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self._align_launcher = functools.lru_cache(_MAX_ALIGN_LAUNCHERS)(functools.partial(AlignLauncher, gpu))
+        self._align_launcher = functools.lru_cache(_MAX_LAUNCHERS)(functools.partial(AlignLauncher, gpu))
+        self._selection_launcher = functools.lru_cache(_MAX_LAUNCHERS)(functools.partial(SelectionLauncher, gpu))
+
+    def select(self, selection: Selection, tensors: SelectionTensors, out: Chosen) -> None:
+        tokens, experts = tensors.logits.shape
+        self._selection_launcher(selection, LogitSizes(tokens, experts, tensors.logits.dtype))(tensors, None, out)
 
     def align(self, topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_m: int, out: Indexed) -> None:
         tokens, top_k = topk_ids.shape

@@ -74,6 +74,12 @@ def routing(config: Config) -> Program:
 
 
 @functools.cache
+def selection(config: Config) -> Program:
+    source = config.prelude + _includes("select_experts") + arguments.assertions(arguments.SelectArgs)
+    return with_headers("select_experts", source)
+
+
+@functools.cache
 def quantize(config: Config, order: Order) -> Program:
     """The kernels that quantize x to FP8, with its columns as weights in that order want them."""
     tables = order is Order.TABLES
@@ -182,7 +188,7 @@ def everything(
     """All that weights of these schemes can need with one type of x, as they are and packed for `input_kind`."""
     names = [only_activation] if only_activation else list(FORMULAS)
     layers = [(name, gated) for name in names for gated in (True, False) if gated or FORMULAS[name].up is None]
-    found = [routing(config)]
+    found = [routing(config), selection(config)]
     for scheme in (order for each in schemes for order in (each, input_kind.fastest_order(each))):
         kind = inputs.sole_kind(scheme) or input_kind
         if kind.quantizes:

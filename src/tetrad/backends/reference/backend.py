@@ -17,18 +17,25 @@ from tetrad.backends.operations import (
     intermediate_in,
 )
 from tetrad.backends.reference import routing as forms
+from tetrad.backends.reference.selection import choose
 from tetrad.formats.inputs.base import InputKind
 from tetrad.formats.inputs.fp8 import in_16_bits
 from tetrad.formats.slices import Part, parts
 from tetrad.packing import packer
 from tetrad.packing.layout import Layout
 from tetrad.specs.routing import Dense, GemmRouting, Indexed, LayerRouting, Masked
+from tetrad.specs.selection import Chosen, Selection, SelectionTensors
 from tetrad.specs.sizes import ceil_div, round_up
 
 _LARGEST_SCALE_IN_FP32 = 2.0**125  # no FP4 value overflows under it, and INT4's scales are smaller
 
 
 class ReferenceBackend:
+    def select(self, selection: Selection, tensors: SelectionTensors, out: Chosen) -> None:
+        chosen = choose(selection, tensors)
+        out.ids.copy_(chosen.ids)
+        out.weights.copy_(chosen.weights)
+
     @torch.no_grad()
     def align(self, topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_m: int, out: Indexed) -> None:
         out.sorted_ids.fill_(topk_ids.numel())

@@ -12,12 +12,31 @@ from tetrad.backends.triton import programs, steps
 from tetrad.backends.triton.combine import FEATURES
 from tetrad.backends.triton.device import Gpu
 from tetrad.specs.routing import Dense, GemmRouting, Indexed, LayerRouting, Masked, TopK
+from tetrad.specs.selection import Chosen, Selection, SelectionTensors
 from tetrad.specs.sizes import ceil_div
 
 
 class TritonBackend:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
+
+    def select(self, selection: Selection, tensors: SelectionTensors, out: Chosen) -> None:
+        tokens, experts = tensors.logits.shape
+        self.gpu.kernel(programs.selection(tensors.logits.dtype, experts))(
+            tokens,
+            **tensors._asdict(),
+            **out._asdict(),
+            has_bias=int(tensors.bias is not None),
+            has_selection_bias=int(tensors.selection_bias is not None),
+            has_expert_scale=int(tensors.expert_scale is not None),
+            score=selection.score_number,
+            experts=experts,
+            top_k=selection.top_k,
+            groups=selection.groups,
+            kept_groups=selection.kept_groups,
+            renormalize=int(selection.renormalize),
+            scale=selection.scale,
+        )
 
     def align(self, topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_m: int, out: Indexed) -> None:
         given = steps.top_k_arguments(topk_ids, expert_map) | {"items": topk_ids.numel(), "routes": topk_ids.numel()}

@@ -10,6 +10,7 @@ import torch
 from tetrad.backends.triton import combine as combine_source
 from tetrad.backends.triton import gemm as gemm_source
 from tetrad.backends.triton import quantize as quantize_source
+from tetrad.backends.triton import selection as selection_source
 from tetrad.backends.triton import sort as sort_source
 from tetrad.backends.triton.compiler import Program
 from tetrad.backends.triton.config import Config
@@ -17,10 +18,13 @@ from tetrad.formats import inputs
 from tetrad.formats.base import Format, Scheme
 from tetrad.formats.inputs import InputKind
 from tetrad.packing.orders import ARRANGEMENTS
+from tetrad.specs.limits import MAX_EXPERTS
+from tetrad.specs.selection import LOGIT_TYPES
 
 # Of a GEMM: without an activation, with one, and without one into rows that are not whole vectors.
 ENDINGS = "plain", "gated", "ungated", "ragged"
 _ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+_SELECTION_WARPS = {512: 1, MAX_EXPERTS: 8}  # for up to so many experts
 _FORMAT_FUNCTIONS = "decode", "row_scales", "load_k_tile", "scale_values", "native_scales"
 
 # The sort's arguments by form, and those of its second launch. A program has the others as constants.
@@ -118,9 +122,18 @@ def combine(dtype: torch.dtype) -> Program:
     return Program(f"combine_{_ELEMENTS[dtype]}", combine_source.combine, types, {}, {"num_warps": 4})
 
 
+def selection(dtype: torch.dtype, experts: int) -> Program:
+    most, element = min(each for each in _SELECTION_WARPS if each >= experts), _ELEMENTS.get(dtype, "fp32")
+    types = {"logits": f"*{element}", "ids": "*i32", "scale": "fp32"}
+    types |= dict.fromkeys(["bias", "selection_bias", "expert_scale", "weights"], "*fp32")
+    name, options = f"select_experts_{element}_{most}", {"num_warps": _SELECTION_WARPS[most]}
+    return Program(name, selection_source.select_experts, types, {"MOST_EXPERTS": most}, dict(options))
+
+
 def everything(config: Config, schemes: Iterable[Scheme], dtype: torch.dtype) -> list[Program]:
     """All that weights of these schemes can need, with one type of x."""
     found = [sort(form, placing) for form in SORT_FORMS for placing in (False, True)] + [combine(dtype)]
+    found += [selection(logits, experts) for logits in LOGIT_TYPES for experts in _SELECTION_WARPS]
     for scheme in schemes:
         kind = inputs.sole_kind(scheme) or inputs.UNQUANTIZED
         if kind.quantizes:

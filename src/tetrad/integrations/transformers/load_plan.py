@@ -8,23 +8,20 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from tetrad.checkpoints import architectures, shares
 from tetrad.checkpoints import names as tensor_names
-from tetrad.checkpoints.readers import projections
+from tetrad.checkpoints.readers import projections, wide
 from tetrad.checkpoints.readers.module import Module
 from tetrad.checkpoints.storage import Checkpoint
 from tetrad.formats import weight as weights
-from tetrad.formats.mxfp4 import MXFP4
 from tetrad.integrations.transformers import stock
 from tetrad.specs.dtypes import FLOATS
-from tetrad.specs.sizes import ceil_div
 
 _QUANTIZED_EXPERTS = re.compile(r"[._](weight_packed|qweight|blocks|scales?|scale_inv)$")
-_FP8_SCALES = "weight_scale_inv", "weight_scale", "scale"
 
 
 class LoadPlan:
@@ -132,8 +129,8 @@ class LoadPlan:
                 del self.tensors[name]
             if owner is None:
                 continue
-            if weight is not None and weight.dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
-                self.tensors[f"{prefix}.weight"] = _from_fp8(module).to(dtype)
+            if weight is not None and weight.dtype in wide.FP8_TYPES:
+                self.tensors[f"{prefix}.weight"] = wide.from_fp8(module).to(dtype)
                 fp8.append(prefix)
             elif type(owner) is nn.Linear and not rearranged and target not in (*tied, *tied.values()):
                 self.linears[target.rpartition(".")[0]] = module
@@ -154,21 +151,6 @@ class LoadPlan:
 def _read(sources: dict[str, list[Module]]) -> dict[str, Any]:
     read = {role: [projections.read(each, None, None) for each in own] for role, own in sources.items()}
     return shares.assemble(read, (0, 1))
-
-
-def _from_fp8(module: Module) -> Tensor:
-    """Its scales are for the whole matrix, for rows, or for blocks."""
-    values = module.tensor("weight", shape=(None, None)).float()
-    scales = module.tensor(suffix := next(filter(module.has, _FP8_SCALES), "weight_scale"))
-    scales = MXFP4.scale_values(scales) if scales.dtype == torch.uint8 else scales.float()
-    module.check_finite(suffix, scales := scales.reshape(len(scales) if scales.ndim else 1, -1))
-    stated = next(iter(module.settings.anywhere("weight_block_size")), None) or (0, 0)
-    for axis, (size, count) in enumerate(zip(values.shape, scales.shape, strict=True)):
-        block = stated[axis] if stated[axis] and ceil_div(size, stated[axis]) == count else size // count
-        if block != stated[axis] and block * count != size:
-            module.refuse(suffix, f"has a shape that fits no blocks of {list(values.shape)} values")
-        scales = scales.repeat_interleave(block, axis).narrow(axis, 0, size)
-    return values * scales
 
 
 def _warn(names: list[str], what: str) -> None:

@@ -1,0 +1,51 @@
+"""How a router turns each token's logits into its experts and their weights. docs/api.md has the formula."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# The kernels number them in this order.
+SCORES: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda z: z.softmax(dim=1),
+    "sigmoid": torch.sigmoid,
+    "sqrt_softplus": lambda z: functional.softplus(z).sqrt(),
+}
+LOGIT_TYPES = torch.float32, torch.bfloat16, torch.float16
+TINY_SUM = 1e-20  # added to the sum of a token's scores, in case all of them underflow
+
+
+class Selection(NamedTuple):
+    """Everything about it but its tensors."""
+
+    top_k: int
+    score: str
+    groups: int
+    kept_groups: int
+    renormalize: bool
+    scale: float
+
+    @property
+    def score_number(self) -> int:
+        return list(SCORES).index(self.score)
+
+
+class SelectionTensors(NamedTuple):
+    logits: Tensor  # [tokens, experts]
+    bias: Tensor | None = None  # these are FP32 [experts]
+    selection_bias: Tensor | None = None
+    expert_scale: Tensor | None = None
+
+
+class Chosen(NamedTuple):
+    """Each is [tokens, top_k], with a token's best expert first."""
+
+    ids: Tensor  # int32
+    weights: Tensor  # FP32
+
+    @staticmethod
+    def empty(logits: Tensor, top_k: int) -> "Chosen":
+        shape = logits.shape[0], top_k
+        return Chosen(logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32))
