@@ -41,7 +41,7 @@ def test_every_format(kind):
         assert_rows(tetrad.linear(x, tetrad.pack(w)), x.double() @ oracle.values(w, 0).T, GEMM_TOLERANCE, dtype)
 
 
-@pytest.mark.parametrize(("block_strips", "parts"), [(1, 1), (1, 3), (1, 10), (2, 2), (4, 6), (8, 1)])
+@pytest.mark.parametrize(("block_strips", "parts"), [(1, 1), (1, 3), (1, 10), (2, 2), (4, 8), (8, 1)])
 def test_every_cut(kernel, use_backend, force, block_strips, parts):
     """K ends within a k-tile and goes round a ring, and N ends within a strip."""
     device, hidden = use_backend(kernel), 1184

@@ -22,6 +22,7 @@ _SMALL_EXPERT_BYTES = 4 << 20
 _MAX_SIDE = 1 << 17  # of a matrix, so that the kernels' divisions are exact
 _WARPS_PER_SM = 24
 _MAX_BLOCK_STRIPS = 8
+_LONG_STRIP_STEPS = 128
 _STATIC_SHARED_BYTES = 1024
 
 
@@ -93,7 +94,8 @@ def for_layer(config: Config, sms: int, layer: Layer, routing: TopK) -> LayerCut
 
     # down has at most one block for each SM, so that all of them start early.
     block_strips = min(1 << (ceil_div(_strip_count(layer.down), sms) - 1).bit_length(), _MAX_BLOCK_STRIPS)
-    down = Cut(layer.down, DOWN_STAGES, routes, width, tokens, block_strips, parts=_WARPS_PER_SM // block_strips)
+    warps = _down_warps(block_strips, steps=likely_bundles * layer.down.k_tiles)
+    down = Cut(layer.down, DOWN_STAGES, routes, width, tokens, block_strips, parts=warps // block_strips)
     return LayerCuts(_fitted(gate_up, config), _fitted(down, config))
 
 
@@ -107,6 +109,13 @@ def for_dense(config: Config, sms: int, gemm: Gemm, tokens: int) -> Cut | None:
         weights, STAGES, 1, width=tokens, results=tokens, block_strips=_power_of_two_up_to(4 // parts), parts=parts
     )
     return _fitted(cut, config)
+
+
+def _down_warps(block_strips: int, steps: int) -> int:
+    """More warps keep more bytes under way, but leave gate_up less room, and make more sums to add."""
+    if block_strips == 1:
+        return 16
+    return 32 if steps >= _LONG_STRIP_STEPS else _WARPS_PER_SM
 
 
 def _fitted(cut: Cut, config: Config) -> Cut:

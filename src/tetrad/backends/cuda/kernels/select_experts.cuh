@@ -1,7 +1,8 @@
-// A router's choice: from one token's logits to its top-k ids and weights. A block is one warp, and has one token.
+// A router's choice: from one token's logits to its top-k ids and weights. A block has one token.
 //
 // Experts are ranked by their *merit*: score + selection_bias, or without that bias the logit itself, which ranks as
-// the score does but cannot saturate. Lane i keeps experts i, i + 32, ... and, at the end, the token's slot i.
+// the score does but cannot saturate. All warps load and score, a thread for each expert, so that the loads wait
+// together. The first warp then chooses: lane i keeps experts i, i + 32, ... and, at the end, the token's slot i.
 #pragma once
 #include "ptx/arithmetic.cuh"
 #include "ptx/threads.cuh"
@@ -10,6 +11,7 @@
 enum Score { SOFTMAX, SIGMOID, SQRT_SOFTPLUS };  // specs/selection.py has these in PyTorch
 enum LogitType { FP32_LOGITS, BF16_LOGITS, FP16_LOGITS };
 
+constexpr int MAX_SELECT_THREADS = 1024;
 constexpr float TINY_SUM = 1e-20f;
 constexpr float SOFTPLUS_IS_LINEAR_FROM = 20;
 
@@ -45,7 +47,8 @@ struct SoftmaxTerms { float largest, sum; };
 DEV SoftmaxTerms softmax_terms(const float* logits, const Key* keys, int experts) {
   const float largest = merit_of(best_of(keys, 0, experts).key);
   float sum = 0;
-  for (int e = threadIdx.x; e < experts; e += 32) sum += keys[e] == NAN_KEY ? 0.f : expf(logits[e] - largest);
+  #pragma unroll 4
+  for (int e = threadIdx.x % 32; e < experts; e += 32) sum += keys[e] == NAN_KEY ? 0.f : expf(logits[e] - largest);
   return {largest, warp_sum(sum)};
 }
 
@@ -76,22 +79,30 @@ DEV void exclude_worse_groups(const SelectArgs& args, Key* keys) {
     if (!(is_kept >> e / size & 1)) keys[e] = EXCLUDED;
 }
 
-extern "C" __global__ void __launch_bounds__(32) select_experts(const SelectArgs args) {
+extern "C" __global__ void __launch_bounds__(MAX_SELECT_THREADS) select_experts(const SelectArgs args) {
   float* logits = (float*)dynamic_shared();
   Key* keys = (Key*)(logits + args.experts);
-  const int lane = threadIdx.x;
   wait_for_previous_kernel();
   start_next_kernel();
 
-#pragma unroll 4
-  for (int e = lane; e < args.experts; e += 32) keys[e] = key_of(logits[e] = logit_of(args, e));
+  const bool ranks_by_softmax = args.selection_bias && args.score == SOFTMAX;  // which needs all the logits first
+  for (int e = threadIdx.x; e < args.experts; e += blockDim.x) {
+    const float selection_bias = args.selection_bias ? args.selection_bias[e] : 0.f;
+    const float logit = logits[e] = logit_of(args, e);
+    const bool is_biased_now = args.selection_bias && !ranks_by_softmax;
+    keys[e] = key_of(is_biased_now ? score_of(args.score, logit, {}) + selection_bias : logit);
+  }
+  __syncthreads();
+  if (threadIdx.x >= 32) return;
+
+  const int lane = threadIdx.x;
   const SoftmaxTerms terms = args.score == SOFTMAX ? softmax_terms(logits, keys, args.experts) : SoftmaxTerms{};
-  if (args.selection_bias) {
+  if (ranks_by_softmax) {
 #pragma unroll 4
     for (int e = lane; e < args.experts; e += 32)
-      keys[e] = key_of(score_of(args.score, logits[e], terms) + args.selection_bias[e]);
+      keys[e] = key_of(score_of(SOFTMAX, logits[e], terms) + args.selection_bias[e]);
+    __syncwarp();
   }
-  __syncwarp();
   if (args.kept_groups < args.groups) exclude_worse_groups(args, keys);
 
   int chosen = 0;

@@ -8,7 +8,9 @@ from tetrad.backends.cuda import arguments, programs
 from tetrad.backends.cuda.device import Gpu, LaunchShape
 from tetrad.backends.cuda.launchers.base import Launcher, address
 from tetrad.specs.selection import LOGIT_TYPES, Chosen, Selection, SelectionTensors
+from tetrad.specs.sizes import round_up
 
+_MAX_THREADS = 1024
 _SHARED_BYTES_PER_EXPERT = 8  # its logit and its key
 
 
@@ -30,7 +32,9 @@ class SelectionLauncher(Launcher[SelectionTensors, None, Chosen]):
             renormalize=selection.renormalize,
             scale=selection.scale,
         )
-        shape = LaunchShape(sizes.tokens, 32, sizes.experts * _SHARED_BYTES_PER_EXPERT)
+        shape = LaunchShape(
+            sizes.tokens, min(round_up(sizes.experts, 32), _MAX_THREADS), sizes.experts * _SHARED_BYTES_PER_EXPERT
+        )
         program = programs.selection(gpu.config)
         super().__init__(gpu, 0, gpu.device.prepare(program, program.name, shape, self._args))
 

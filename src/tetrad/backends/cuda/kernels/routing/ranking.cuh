@@ -23,7 +23,7 @@ DEV Best best_of(const Key* keys, int start, int end, int except = -1) {
   Best own = {.key = EXCLUDED, .at = end};
 #pragma unroll 4
   for (int at = start + threadIdx.x % 32; at < end; at += 32)
-    if (keys[at] > own.key && at != except) own = {keys[at], at};
+    if (const Key key = keys[at]; key > own.key && at != except) own = {key, at};
   const Key best = __reduce_max_sync(ALL_LANES, own.key);
   return {best, __reduce_min_sync(ALL_LANES, own.key == best ? own.at : end)};
 }
