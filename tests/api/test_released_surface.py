@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import tetrad
+import tetrad_command
 import tetrad_vllm
 from tetrad import cli
 
@@ -127,7 +128,7 @@ def test_entry_points():
         }
     except metadata.PackageNotFoundError:
         pytest.skip("Tetrad is not installed")
-    assert declared["console_scripts", "tetrad"] is cli.main
+    assert declared["console_scripts", "tetrad"] is tetrad_command.main
     assert declared["vllm.general_plugins", "tetrad"] is tetrad_vllm.register
 
 
