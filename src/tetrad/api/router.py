@@ -48,7 +48,7 @@ class Router(PackedModule):
         expert_scale: Tensor | None = None,
     ) -> None:
         super().__init__()
-        self._selection = _checked_selection(top_k, score, groups, renormalize, scale)
+        self._selection = checked_selection(top_k, score, groups, renormalize, scale)
         self.num_experts: int | None = None  # if no tensor shows it, each call's logits do
         self.hidden_size: int | None = None
         device = None
@@ -74,30 +74,23 @@ class Router(PackedModule):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """x [T, H] -> topk_ids in int32 and topk_weights in FP32, both [T, top_k], with the best expert first."""
-        if (weight := self.weight) is None:
+        if (weight := self._buffers["weight"]) is None:
             raise ValueError("this Router has no weight, so it needs logits: call select(logits), or give them to MoE")
         checks.tensor("x", x, LOGIT_TYPES, ("tokens", weight.shape[1]), weight.device)
-        multiply = prepare.logits if call_cache.is_plain_eager(x) else operators.trace_logits
-        return self._choose(multiply(x.detach(), weight), self.bias, source=x)
+        return self._choose(logits_of(x, weight), self._buffers["bias"], source=x)
 
     def select(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The same from logits [T, experts], in FP32 or 16 bits. It is one launch."""
         checks.tensor("logits", logits, LOGIT_TYPES, ("tokens", self.num_experts or "experts"))
         self._check_count("logits", logits.shape[1])
-        for vector in self.selection_bias, self.expert_scale:
-            if vector is not None:
+        for vector in self._buffers.values():  # as attributes they go through a slow __getattr__
+            if vector is not None and vector.ndim == 1 and vector.device != logits.device:
                 checks.tensor("logits", logits, LOGIT_TYPES, device=vector.device)
-        return self._choose(logits.detach(), None, source=logits)
+        return self._choose(gradients.detached(logits), None, source=logits)
 
     def _choose(self, logits: Tensor, bias: Tensor | None, source: Tensor) -> tuple[Tensor, Tensor]:
-        arguments.check_routes("the router", logits.shape[0] * self.top_k)
-        tensors = SelectionTensors(logits, bias, self.selection_bias, self.expert_scale)
-        out, is_eager = Chosen.empty(logits, self.top_k), call_cache.is_plain_eager(source)
-        (prepare.select if is_eager else operators.trace_select)(self._selection, tensors, out)
-        if not (source.requires_grad and torch.is_grad_enabled()):
-            return out.ids, out.weights
-        refusing = gradients.with_refusing_backward if is_eager else gradients.traced_with_refusing_backward
-        return out.ids, refusing(out.weights, [source])
+        tensors = SelectionTensors(logits, bias, self._buffers["selection_bias"], self._buffers["expert_scale"])
+        return choose(self._selection, tensors, source)
 
     def _check_count(self, name: str, experts: int) -> None:
         top_k, groups, kept = self.top_k, self._selection.groups, self._selection.kept_groups
@@ -115,7 +108,25 @@ class Router(PackedModule):
         return ", ".join(f"{name}={value}" for name, value in settings.items())
 
 
-def _checked_selection(
+def logits_of(x: Tensor, weight: Tensor) -> Tensor:
+    """In FP32, and without a gradient."""
+    multiply = prepare.logits if call_cache.is_plain_eager(x) else operators.trace_logits
+    logits: Tensor = multiply(gradients.detached(x), gradients.detached(weight))
+    return logits
+
+
+def choose(selection: Selection, tensors: SelectionTensors, source: Tensor) -> tuple[Tensor, Tensor]:
+    """For a caller that owns the tensors, and has checked them. `source` is what the logits were detached from."""
+    arguments.check_routes("the router", tensors.logits.shape[0] * selection.top_k)
+    out, is_eager = Chosen.empty(tensors.logits, selection.top_k), call_cache.is_plain_eager(source)
+    (prepare.select if is_eager else operators.trace_select)(selection, tensors, out)
+    if not (source.requires_grad and torch.is_grad_enabled()):
+        return out.ids, out.weights
+    refusing = gradients.with_refusing_backward if is_eager else gradients.traced_with_refusing_backward
+    return out.ids, refusing(out.weights, [source])
+
+
+def checked_selection(
     top_k: int, score: str, groups: tuple[int, int] | None, renormalize: bool, scale: float
 ) -> Selection:
     checks.integer("top_k", top_k, 1, MAX_TOP_K)

@@ -37,6 +37,10 @@ def traced_with_refusing_backward(out: Tensor, arguments: Iterable[Tensor | None
     return out * one if out.requires_grad else out.mul_(one)
 
 
+def detached(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
 def requiring_grad(tensors: Iterable[Tensor | None]) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor is not None and tensor.requires_grad]
 

@@ -15,7 +15,7 @@ from tetrad.backends.operations import Gemm, GemmTensors, Layer, LayerTensors
 from tetrad.formats import inputs
 from tetrad.formats.catalog import ALL_SCHEMES
 from tetrad.packing.layout import Layout
-from tetrad.runtime import prepare
+from tetrad.runtime import gradients, prepare
 from tetrad.specs.activations import Activation
 from tetrad.specs.routing import Contiguous, Dense, GemmRouting, Indexed, LayerRouting, Masked, TopK
 from tetrad.specs.selection import Chosen, Selection, SelectionTensors
@@ -35,7 +35,7 @@ def _operator(name: str, *written: str) -> Callable[[Callable[..., None]], Calla
 
 def _detached(tensor: Tensor | None) -> Tensor | None:
     """An operator that writes into its arguments can have no gradient."""
-    return tensor.detach() if tensor is not None and tensor.requires_grad else tensor
+    return None if tensor is None else gradients.detached(tensor)
 
 
 def _listed(routing: Iterable[Tensor | None]) -> list[Tensor | None]:

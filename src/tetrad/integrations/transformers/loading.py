@@ -13,7 +13,7 @@ from tetrad.checkpoints.readers import projections
 from tetrad.checkpoints.storage import Checkpoint, Safetensors, open_checkpoint
 from tetrad.checkpoints.storage.folders import Folder, UnansweredError
 from tetrad.formats import catalog, inputs
-from tetrad.integrations.transformers import quantizer
+from tetrad.integrations.transformers import quantizer, routing
 from tetrad.integrations.transformers.load_plan import LoadPlan
 from tetrad.specs.chips import default_device
 from tetrad.specs.dtypes import check_dtype
@@ -86,6 +86,7 @@ def load(
     job.install(model if device is None else model.to(device))
     model.name_or_path = model.config.name_or_path = source
     model.requires_grad_(False).eval()
+    routing.install(model, [*plan.experts, *plan.to_quantize], dtype)
     return (model, report) if wants_report else model
 
 
