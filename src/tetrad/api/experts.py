@@ -91,7 +91,7 @@ class Experts(PackedModule):
 
     @property
     def device(self) -> torch.device:
-        return self.gate_up.device
+        return cast("Tensor", self._buffers["gate_up"]).device
 
     @property
     def format(self) -> str:

@@ -46,14 +46,16 @@ class LayerRunner:
 class _LayerOperation:
     def __init__(self, layer: Layer, dtypes: arguments.Dtypes, fp16_fault: str | None) -> None:
         self._layer, self._dtypes, self._fp16_fault = layer, dtypes, fp16_fault
+        self._gate_up_shape = layer.experts, layer.gate_up.expert_bytes
+        self._down_shape = layer.experts, layer.down.expert_bytes
         self._text = operators.layer_to_text(layer)
         self.settings = repr((self._text, dtypes, fp16_fault))  # a string is hashed only once
 
     def check(self, tensors: LayerTensors, routing: LayerRouting, out: Tensor | None) -> Tensor:
         layer, dtypes = self._layer, self._dtypes
         x, device = tensors.x, tensors.gate_up.device
-        for name, packed, layout in ("gate_up", tensors.gate_up, layer.gate_up), ("down", tensors.down, layer.down):
-            checks.tensor(name, packed, (torch.uint8,), (layer.experts, layout.expert_bytes), device)
+        checks.tensor("gate_up", tensors.gate_up, (torch.uint8,), self._gate_up_shape, device)
+        checks.tensor("down", tensors.down, (torch.uint8,), self._down_shape, device)
         if (tensors.input_columns is not None) != layer.gathered:
             raise ValueError("input_columns must be given exactly if the layer was packed with them")
         rows = (layer.experts, "capacity") if isinstance(routing, Masked) else ("tokens",)

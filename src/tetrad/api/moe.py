@@ -39,10 +39,7 @@ class MoE(nn.Module):
         if router.hidden_size not in (None, experts.hidden_size):
             raise ValueError(f"router has the hidden size {router.hidden_size}, but experts has {experts.hidden_size}")
         self.router, self.experts, self.shared = router, experts, shared
-
-    @property
-    def hidden_size(self) -> int:
-        return self.experts.hidden_size
+        self.hidden_size = experts.hidden_size
 
     @property
     def device(self) -> torch.device:
@@ -57,7 +54,7 @@ class MoE(nn.Module):
             checks.tensor("out", out, (x.dtype,), tuple(x.shape), x.device)
         if (shared := self.shared) is None:
             return self._routed(x, logits, out)
-        if x.is_cuda and call_cache.is_plain_eager(x) and len(x) <= _MAX_TOKENS_SIDE_BY_SIDE:
+        if x.is_cuda and call_cache.is_plain_eager(x) and x.shape[0] <= _MAX_TOKENS_SIDE_BY_SIDE:
             return self._side_by_side(shared, x, logits, out)
         return _sum(self._routed(x, logits), shared(x), out)
 

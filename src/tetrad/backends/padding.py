@@ -3,6 +3,8 @@
 Packed weights have that padding already, so the intermediate gets it for free. x and out go through a copy.
 """
 
+import functools
+
 from torch import Tensor
 
 from tetrad.backends.operations import (
@@ -19,6 +21,7 @@ from tetrad.specs.routing import GemmRouting, LayerRouting
 from tetrad.specs.sizes import round_up
 
 
+@functools.cache
 def in_whole_vectors(layer: Layer) -> Layer:
     intermediate = round_up(layer.intermediate, VECTOR)
     rows = 2 * intermediate if layer.activation.gated else intermediate

@@ -138,11 +138,12 @@ MODELS = [
     for tokens in (1, 32, 512, 8192)
 ]
 
-DENSE = [
-    Case(Shape(f"NVFP4 K {k}, N {n}", 1, k, n, 1, "nvfp4"), "dense", tokens)
+_MATRICES = [
+    Shape(f"NVFP4 K {k}, N {n}", 1, k, n, 1, "nvfp4")
     for k, n in ((5120, 5120), (5120, 17408), (17408, 5120), (5120, 1024))
-    for tokens in (13, 26, 65)
 ]
+DENSE = [Case(shape, "dense", tokens) for shape in _MATRICES for tokens in (13, 26, 65)]
+DENSE_DECODING = [Case(shape, "dense", tokens) for shape in _MATRICES for tokens in (1, 2, 4, 8)]
 
 _DECODING = {TP8: 8, QWEN: 8, in_scheme(QWEN_36, "nvfp4"): 8, GPT_OSS: 4, EP8: 2}  # up to this many tokens
 STEPS = [
@@ -167,5 +168,5 @@ FP8 = [
     Case(in_fp8(shape), "layer", tokens) for shape in (EP8, in_scheme(EP8, "mxfp4")) for tokens in (1, 40, 256, 2048)
 ]
 
-SUITES = {"gemm": GEMM, "layer": LAYER, "other": OTHER, "formats": KIMI_FORMATS + MODELS, "dense": DENSE}
-SUITES |= {"backends": BACKENDS + W4A4, "fp8": FP8, "steps": STEPS}
+SUITES = {"gemm": GEMM, "layer": LAYER, "other": OTHER, "formats": KIMI_FORMATS + MODELS}
+SUITES |= {"dense": DENSE_DECODING + DENSE, "backends": BACKENDS + W4A4, "fp8": FP8, "steps": STEPS}

@@ -1,6 +1,7 @@
 """What a layer costs besides its GPU time: start-up, host time and memory."""
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -30,6 +31,7 @@ def measure(device: torch.device) -> dict[str, float]:
         return lambda: experts(work.x, work.ids, work.router_weights)
 
     costs["host_us"] = _host_microseconds(call_with(1))
+    costs["new_token_count_us"] = _first_call_microseconds([call_with(tokens) for tokens in range(64, 1, -1)])
     for tokens in 16384, 163840:
         call, shape = call_with(tokens), cases.EP8
         scratch = _peak_bytes(call) - tokens * shape.hidden * 2
@@ -58,7 +60,17 @@ def _host_microseconds(call: Callable[[], object]) -> float:
         for _ in range(100):
             call()
         bursts.append((time.perf_counter() - start) * 1e4)
-    return sorted(bursts)[len(bursts) // 2]
+    return statistics.median(bursts)
+
+
+def _first_call_microseconds(calls: list[Callable[[], object]]) -> float:
+    """The median host time, when each is made for the first time."""
+    times = []
+    for call in calls:
+        start = time.perf_counter()
+        call()
+        times.append((time.perf_counter() - start) * 1e6)
+    return statistics.median(times)
 
 
 def _start_up(cache: str) -> float:

@@ -25,7 +25,7 @@ def logits(x: Tensor, weight: Tensor) -> Tensor:
 
 def select(selection: Selection, tensors: SelectionTensors, out: Chosen) -> None:
     """It is one launch with nothing to prepare, so this makes the call."""
-    if len(tensors.logits):
+    if tensors.logits.shape[0]:
         ready = SelectionTensors(tensors.logits.contiguous(), *map(_contiguous, tensors[1:]))
         choice.backend(out.ids.device, UNQUANTIZED).select(selection, ready, out)
 
@@ -49,7 +49,7 @@ def gemm(gemm: Gemm, tensors: GemmTensors, routing: GemmRouting, out: Tensor) ->
 
     ready, out_rows = ready_tensors(tensors, routing), strides.output_matrix(out)
     strides.check_packed("p.data", ready.weights)
-    strides.check_span("x", max(strides.span(ready.x), len(ready.x) * gemm.input_kind.row_bytes(gemm.weights.k)))
+    strides.check_span("x", max(strides.span(ready.x), ready.x.shape[0] * gemm.input_kind.row_bytes(gemm.weights.k)))
     launcher = choice.backend(out.device, gemm.input_kind).gemm(gemm, ready, ready_routing(routing), out_rows)
     launcher = _refusing_overlap(launcher, ready.x, out_rows)
     if not _same_memory(routing, ready_routing(routing)):
@@ -64,7 +64,8 @@ def layer(layer: Layer, tensors: LayerTensors, routing: LayerRouting, out: Tenso
 
     def ready_tensors(tensors: LayerTensors, routing: LayerRouting) -> LayerTensors:
         if tensors.input_columns is None:
-            return tensors._replace(x=strides.input_matrix(tensors.x))
+            x = strides.input_matrix(tensors.x)
+            return tensors if x is tensors.x else tensors._replace(x=x)
         x = gathered_rows(in_16_bits(tensors.x, tensors.x_scale, dtype), tensors.input_columns, routing)
         return tensors._replace(x=strides.input_matrix(x), x_scale=None, input_columns=None)
 
@@ -75,14 +76,14 @@ def layer(layer: Layer, tensors: LayerTensors, routing: LayerRouting, out: Tenso
 
     ready, out_rows = ready_tensors(tensors, routing), strides.output_matrix(out)
     top_k = routing.ids.shape[1] if isinstance(routing, TopK) else None
-    routes = len(out_rows) * (top_k or 1)
-    strides.check_span("x", max(strides.span(ready.x), len(ready.x) * kind.row_bytes(layer.gate_up.k)))
+    routes = out_rows.shape[0] * (top_k or 1)
+    strides.check_span("x", max(strides.span(ready.x), ready.x.shape[0] * kind.row_bytes(layer.gate_up.k)))
     strides.check_span("the intermediate that x makes", routes * kind.row_bytes(layer.intermediate))
     strides.check_packed("gate_up", tensors.gate_up)
     strides.check_packed("down", tensors.down)
     backend = choice.backend(out.device, kind)
     if tensors.workspace is not None:
-        _check_workspace(tensors.workspace, backend.workspace_bytes(layer, len(out_rows), top_k), out)
+        _check_workspace(tensors.workspace, backend.workspace_bytes(layer, out_rows.shape[0], top_k), out)
 
     converted = ready_routing(routing)
     launcher = backend.layer(layer, ready, converted, out_rows)
@@ -102,7 +103,7 @@ def _contiguous(tensor: Tensor | None) -> Tensor | None:
 
 
 def _same_memory(given: Iterable[Tensor | None], ready: Iterable[Tensor | None]) -> bool:
-    return all(
+    return given is ready or all(
         a is b or (a is not None and b is not None and a.data_ptr() == b.data_ptr())
         for a, b in zip(given, ready, strict=True)
     )

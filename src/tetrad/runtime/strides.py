@@ -22,12 +22,12 @@ def input_matrix(x: Tensor) -> Tensor:
 
 def output_matrix(out: Tensor) -> Tensor:
     """A view of `out`. An awkward one is refused."""
-    if (out.ndim > 2 and not out.is_contiguous()) or not _has_aligned_rows(_as_matrix(out)):
+    if (out.ndim > 2 and not out.is_contiguous()) or not _has_aligned_rows(matrix := _as_matrix(out)):
         raise ValueError(
             "out must be contiguous, or a matrix of contiguous rows, with each row aligned to 16 bytes; "
             f"got strides {list(out.stride())} at storage offset {out.storage_offset()}"
         )
-    return _as_matrix(out)
+    return matrix
 
 
 def span(matrix: Tensor) -> int:
@@ -71,6 +71,8 @@ def is_aligned_run(tensor: Tensor) -> bool:
 
 
 def _as_matrix(rows: Tensor) -> Tensor:
+    if rows.ndim == 2:
+        return rows
     return rows[None] if rows.ndim == 1 else rows.flatten(0, -2)
 
 

@@ -48,4 +48,4 @@ class Chosen(NamedTuple):
     @staticmethod
     def empty(logits: Tensor, top_k: int) -> "Chosen":
         shape = logits.shape[0], top_k
-        return Chosen(logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32))
+        return Chosen(logits.new_empty(*shape, dtype=torch.int32), logits.new_empty(*shape, dtype=torch.float32))

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,20 @@ def _checked(call: Any, *arguments: object) -> Any:
     return results[0] if results else None
 
 
+@functools.cache
+def _attributes(overlap: bool, cluster_blocks: int) -> list[Any]:
+    attributes = []
+    if overlap:
+        attributes.append(early := driver.CUlaunchAttribute())
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+    if cluster_blocks > 1:
+        attributes.append(cluster := driver.CUlaunchAttribute())
+        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = cluster_blocks, 1, 1
+    return attributes
+
+
 class _Launch:
     """All that cuLaunchKernelEx takes, made once: host time counts here."""
 
@@ -32,15 +47,7 @@ class _Launch:
         self.name, self.function, self.arguments = name, function, arguments
         self._pointer = ctypes.c_void_p(ctypes.addressof(arguments))
         self.pointer_list = ctypes.addressof(self._pointer)  # one for each of the kernel's parameters
-        attributes = []
-        if overlap:
-            attributes.append(early := driver.CUlaunchAttribute())
-            early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            early.value.programmaticStreamSerializationAllowed = 1
-        if shape.cluster > 1:
-            attributes.append(cluster := driver.CUlaunchAttribute())
-            cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = shape.cluster, 1, 1
+        attributes = _attributes(overlap, shape.cluster)
         self.config = config = driver.CUlaunchConfig()
         config.gridDimX, config.blockDimX, config.sharedMemBytes = shape.blocks, shape.threads, shape.shared_bytes
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1

@@ -21,12 +21,11 @@ class FewTokenLayerLauncher(WorkspaceLauncher[TopK]):
     def __init__(
         self, gpu: Gpu, layer: Layer, cuts: strips.LayerCuts, tensors: LayerTensors, routing: TopK, out: Tensor
     ) -> None:
-        x, top_k, routes = tensors.x, routing.ids.shape[1], routing.ids.numel()
-        steps.load_layer(gpu, layer, out.dtype)
-        operands, activation = steps.layer_operands(layer, out.dtype), layer.activation
-        program = programs.few_token_layer(gpu.config, operands, activation.name, activation.gated)
-        sizes = functools.partial(_sizes, tokens=len(out), top_k=top_k)
-        self._gate_up = sizes(cuts.gate_up, x_rows=len(x), x_stride=x.stride(0), out_stride=layer.intermediate)
+        x, (tokens, top_k), routes = tensors.x, routing.ids.shape, routing.ids.numel()
+        program = steps.load_layer(gpu, layer, out.dtype).few_tokens
+        assert program is not None
+        sizes = functools.partial(_sizes, tokens=tokens, top_k=top_k)
+        self._gate_up = sizes(cuts.gate_up, x_rows=x.shape[0], x_stride=x.stride(0), out_stride=layer.intermediate)
         self._down = sizes(cuts.down, x_rows=routes, x_stride=layer.intermediate, out_stride=out.stride(0))
         self._gate_up.routing = self._down.routing = steps.top_k_ids(layer, routing)
         self._gate_up.constants = steps.activation_constants(layer.activation)
@@ -65,17 +64,19 @@ class FewTokenDenseLauncher(Launcher[GemmTensors, GemmRouting, Tensor]):
 def _sizes(
     cut: strips.Cut, *, tokens: int, top_k: int, x_rows: int, x_stride: int, out_stride: int
 ) -> ctypes.Structure:
-    weights, memory, routes = cut.weights, cut.memory, tokens * top_k
+    matrix, memory, routes = cut.matrix, cut.memory, tokens * top_k
     return arguments.StripArgs(
-        gemm=steps.gemm_sizes(weights, UNQUANTIZED, x_stride=x_stride, out_stride=out_stride, top_k=routes // x_rows),
-        body_bytes=weights.section_bytes.body,
+        gemm=steps.gemm_sizes(
+            matrix.layout, UNQUANTIZED, x_stride=x_stride, out_stride=out_stride, top_k=routes // x_rows
+        ),
+        body_bytes=matrix.body_bytes,
         tokens=tokens,
         width=cut.width,
         strip_shift=cut.block_strips.bit_length() - 1,
         routes=_divisor(routes),
         routes_per_row=_divisor(routes // x_rows),
         top_k=_divisor(top_k),
-        k_tiles=_divisor(weights.k_tiles),
+        k_tiles=_divisor(matrix.k_tiles),
         parts=_divisor(cut.parts),
         memory=arguments.StripMemory(
             own_bytes=memory.own_bytes,

@@ -45,7 +45,7 @@ class _TopKSteps:
         self.sort = gpu.device.prepare(program, "sort_routes", shape, sizes)
 
         vectors = layer.hidden // VECTOR
-        shape = LaunchShape(len(out) * ceil_div(vectors, _COMBINE_THREADS), _COMBINE_THREADS)
+        shape = LaunchShape(out.shape[0] * ceil_div(vectors, _COMBINE_THREADS), _COMBINE_THREADS)
         sizes = arguments.CombineArgs(routing=ids, vectors=vectors, out_stride=out.stride(0) // VECTOR)
         self.combine = gpu.device.prepare(program, f"combine_{programs.ELEMENTS[out.dtype]}", shape, sizes)
         self._sort_ids, self._combine_ids = self.sort.arguments.routing, self.combine.arguments.routing
@@ -61,19 +61,16 @@ class _TopKSteps:
 class FusedLayerLauncher(WorkspaceLauncher[LayerRouting]):
     def __init__(self, gpu: Gpu, layer: Layer, tensors: LayerTensors, routing: LayerRouting, out: Tensor) -> None:
         x, kind = tensors.x, layer.input_kind
-        steps.load_layer(gpu, layer, out.dtype)
-        operands = steps.layer_operands(layer, out.dtype)
-        program = programs.layer(gpu.config, operands, layer.activation.name, layer.activation.gated)
-        small_kernels = programs.routing(gpu.config.for_routed(*operands.schemes))
+        loaded, rows = steps.load_layer(gpu, layer, out.dtype), out.shape[0]
 
         if isinstance(routing, TopK):
-            self._top_k = _TopKSteps(gpu, small_kernels, layer, routing, out)
+            self._top_k = _TopKSteps(gpu, loaded.routing, layer, routing, out)
             self._planner, combine = self._top_k.sort, self._top_k.combine
             top_k, x_runs, result_stride = routing.ids.shape[1], 1, layer.hidden
         else:
-            self._planner, combine = steps.plan_masked(gpu, small_kernels, layer.experts, len(out)), None
+            self._planner, combine = steps.plan_masked(gpu, loaded.routing, layer.experts, rows), None
             top_k, x_runs, result_stride = None, layer.experts, out.stride(0)
-        routes = len(out) * (top_k or 1)
+        routes = rows * (top_k or 1)
 
         self._quantizer = None
         if kind.quantizes:
@@ -88,14 +85,14 @@ class FusedLayerLauncher(WorkspaceLauncher[LayerRouting]):
         )
         self._args.gemms[:] = (
             steps.gemm_sizes(
-                layer.gate_up, kind, x_stride=x.stride(0), out_stride=layer.intermediate, top_k=routes // len(x)
+                layer.gate_up, kind, x_stride=x.stride(0), out_stride=layer.intermediate, top_k=routes // x.shape[0]
             ),
             steps.gemm_sizes(layer.down, kind, x_stride=layer.intermediate, out_stride=result_stride, top_k=1),
         )
         self._gate_up, self._down = self._args.gemms
-        kernel = steps.gemm_kernel(gpu, program, self._args, gpu.sms)
+        kernel = steps.gemm_kernel(gpu, loaded.main, self._args, gpu.sms)
 
-        self._scratch = LayerScratch(gpu.config, layer, len(out), top_k)
+        self._scratch = LayerScratch(gpu.config, layer, rows, top_k)
         self._down_input = self._scratch.quantized_intermediate if kind.quantizes else self._scratch.intermediate
         super().__init__(gpu, self._scratch.total, self._planner, self._quantizer, kernel, combine)
 

@@ -1,6 +1,8 @@
 """The launches that several operations use. Each function sizes one, and leaves its addresses for a call to bind."""
 
 import ctypes
+import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,26 +23,38 @@ _GEMM_THREADS = 384
 _QUANTIZE_THREADS = 256
 _QUANTIZE_BLOCKS_PER_SM = 16
 _MAX_THREADS = 1024
+_MAX_REMEMBERED_SIZES = 1024
 # A block of the sort places 32 routes at a time, so more are faster, until their counting of all routes fills L2.
 _SORT_BLOCK_ROUTES, _MAX_SORT_BLOCKS = 256, 64
 
 
-def load_layer(gpu: Gpu, layer: Layer, dtype: torch.dtype) -> None:
+class LayerPrograms(NamedTuple):
+    main: Program
+    routing: Program
+    few_tokens: Program | None
+
+
+@functools.cache
+def layer_programs(config: Config, layer: Layer, dtype: torch.dtype) -> LayerPrograms:
+    operands = programs.Operands((layer.gate_up.scheme, layer.down.scheme), layer.input_kind, dtype)
+    kind = config, operands, layer.activation.name, layer.activation.gated
+    return LayerPrograms(
+        main=programs.layer(*kind),
+        routing=programs.routing(config.for_routed(*operands.schemes)),
+        few_tokens=None if layer.input_kind.quantizes else programs.few_token_layer(*kind),
+    )
+
+
+def load_layer(gpu: Gpu, layer: Layer, dtype: torch.dtype) -> LayerPrograms:
     """All its programs side by side, so that no later token count compiles anything."""
-    config, operands, activation = gpu.config, layer_operands(layer, dtype), layer.activation
-    wanted = [programs.layer(config, operands, activation.name, activation.gated)]
-    if not layer.input_kind.quantizes:
-        wanted.append(programs.few_token_layer(config, operands, activation.name, activation.gated))
-    gpu.device.load(*wanted, programs.routing(config.for_routed(*operands.schemes)))
+    wanted = layer_programs(gpu.config, layer, dtype)
+    gpu.device.load(*filter(None, wanted))
+    return wanted
 
 
 def load_dense(gpu: Gpu, operands: programs.Operands) -> None:
     few_tokens = [] if operands.input_kind.quantizes else [programs.few_token_dense(gpu.config, operands)]
     gpu.device.load(programs.dense(gpu.config, operands), *few_tokens)
-
-
-def layer_operands(layer: Layer, dtype: torch.dtype) -> programs.Operands:
-    return programs.Operands((layer.gate_up.scheme, layer.down.scheme), layer.input_kind, dtype)
 
 
 def top_k_ids(layer: Layer, routing: TopK) -> ctypes.Structure:
@@ -120,8 +134,9 @@ def bind_input(quantizer: Launch | None, x: Tensor, x_scale: Tensor | None, coun
     return quantized_x
 
 
+@functools.lru_cache(_MAX_REMEMBERED_SIZES)
 def gemm_sizes(weights: Layout, kind: InputKind, *, x_stride: int, out_stride: int, top_k: int) -> ctypes.Structure:
-    """Strides count elements. Quantized rows have one of their own."""
+    """To be copied into a kernel's arguments. Strides count elements. Quantized rows have one of their own."""
     return arguments.Gemm(
         expert_bytes=weights.expert_bytes,
         x_stride=kind.row_bytes(weights.k) if kind.quantizes else x_stride * ELEMENT_BYTES,
