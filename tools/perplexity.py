@@ -26,6 +26,7 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=2048, help="in each window")
     parser.add_argument("--input-format", choices=inputs.NAMES, help="quantize the experts' activations too")
+    parser.add_argument("--search", action="store_true", help="choose the scales by their error")
     args = parser.parse_args()
     text = " ".join(args.text.read_text(encoding="utf-8").split())
     tokens = transformers.AutoTokenizer.from_pretrained(args.model)(text, return_tensors="pt").input_ids[0]
@@ -38,7 +39,7 @@ def main() -> None:
             model.to(default_device())
         else:
             model = tetrad.from_pretrained(
-                args.model, quantize=format, input_format=args.input_format, dtype=torch.bfloat16
+                args.model, quantize=format, search=args.search, input_format=args.input_format, dtype=torch.bfloat16
             )
         print(
             f"{format or 'bf16'}: {perplexity(model, windows):.3f}, {model.get_memory_footprint() / 1e9:.2f} GB",

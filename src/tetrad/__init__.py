@@ -6,7 +6,8 @@ from tetrad.api.moe import MoE
 from tetrad.api.router import Router
 from tetrad.checkpoints.blocks import load_moe
 from tetrad.checkpoints.layers import load_experts
-from tetrad.formats.weight import QuantizedWeight, quantize
+from tetrad.formats.rounding import quantize
+from tetrad.formats.weight import QuantizedWeight
 from tetrad.integrations.transformers import from_pretrained
 from tetrad.packing.weight import PackedWeight, pack
 from tetrad.specs.version import VERSION

@@ -348,7 +348,9 @@ def test_one_matrix_with_another_bit_width(tmp_path, bits):
     if bits == 16:
         tensors = {name: value for name, value in tensors.items() if module not in name}
         tensors[f"{module}.weight"] = torch.ones(64, 96).half()
-    with pytest.raises(ValueError, match=rf"{module}\.(qweight has {bits} bits|weight is not quantized).* use .* copy"):
+    with pytest.raises(
+        ValueError, match=rf"{module}\.(qweight has {bits} bits|weight is not quantized).*(use .* copy|pass quantize=)"
+    ):
         tetrad.load_experts(writers.save(tmp_path, config, tensors), 1)
 
 

@@ -62,3 +62,45 @@ def test_mxfp4_takes_the_smallest_scale_that_clips_nothing_and_ties_go_to_even()
 def test_dequantize(dtype, scheme):
     w = samples.weight(3, 20, 256, scheme=scheme)
     assert torch.equal(w.dequantize(dtype), oracle.values(w, slice(None)).to(dtype))
+
+
+def _group_errors(w, original):
+    differences = oracle.values(w, slice(None)) - original.double()
+    return differences.unflatten(-1, (-1, w.group_size)).norm(dim=-1)
+
+
+@pytest.mark.parametrize(
+    ("format", "group_size", "gain"),
+    [("int4", 32, 0.12), ("int4", 128, 0.1), ("int4", -1, 0.1), ("nvfp4", None, 0.12), ("mxfp4", None, 0.02)],
+)
+@pytest.mark.parametrize("size", [1e-30, 1, 1e30])
+def test_a_search_lowers_the_error(format, group_size, gain, size):
+    original = torch.randn(2, 64, 256, **samples.rng(0)) * size
+    original[0, 0] = 0
+    original[0, 1, :128] = size
+    usual, searched = (tetrad.quantize(original, format, group_size, search) for search in (False, True))
+    before, after = _group_errors(usual, original), _group_errors(searched, original)
+    assert after.norm() < (1 - gain) * before.norm() and not after[0, 0].any()
+    assert format == "nvfp4" or (after <= before * 1.0001).all()  # NVFP4's global scale differs too
+    assert torch.equal(tetrad.pack(searched).unpack().dequantize(), searched.dequantize())
+
+
+@pytest.mark.parametrize("format", ["int4", "mxfp4", "nvfp4"])
+def test_a_search_still_takes_the_nearest_codes_whatever_the_layout(format):
+    original = samples.rows(2, 64, 128)
+    w = tetrad.quantize(original, format, search=True)
+    errors = (oracle.values(w, slice(None)) - original).abs()
+    for code in range(16):
+        other = oracle.values(replace(w, codes=torch.full_like(w.codes, code * 0x11)), slice(None))
+        assert (errors <= (other - original).abs() * 1.0001 + 1e-7).all()
+    assert torch.equal(tetrad.quantize(original.mT.contiguous().mT, format, search=True).codes, w.codes)
+    with pytest.raises(TypeError, match="search must be a bool"):
+        tetrad.quantize(original, format, search="yes")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["int4", "mxfp4", "nvfp4"])
+def test_a_gpu_searches_as_well_as_the_cpu(format):
+    original = samples.rows(2, 64, 256)
+    here, there = (tetrad.quantize(original.to(place), format, search=True).to("cpu") for place in ("cpu", "cuda"))
+    assert _group_errors(there, original).norm() == pytest.approx(_group_errors(here, original).norm(), rel=1e-3)

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tetrad
 from tetrad.formats import slices
+from tetrad.formats.rounding import Rounding
 from tetrad.integrations.transformers import quantizer, stock
 
 from support import oracle, samples, tiny_models, writers
@@ -125,43 +126,9 @@ def rounded(reference, format):
     return reference
 
 
-_GEMMA = {"enable_moe_block": True, "num_experts": 4, "moe_intermediate_size": 64, "per_layer_config": {}}
-# Each stores or names its experts in another way.
-ARCHITECTURES = {
-    "mixtral": {},
-    "granitemoe": {},
-    "gpt_oss": {},
-    "nemotron_h": {"mamba_num_heads": 8, "ssm_state_size": 8, "chunk_size": 16},
-    "aria_text": {},
-    "qwen3_vl_moe": {"deepstack_visual_indexes": []},
-    "minimax_m3_vl": {},
-    "inkling_text": {},
-    "gemma4_text": _GEMMA,
-    "ernie4_5_vl_moe": {
-        "moe_intermediate_size": [64, 32],
-        "num_attention_heads": 1,
-        "num_key_value_heads": 1,
-        "hidden_size": 128,
-    },
-    "ergo": {},
-}
-
-
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", tiny_models.ARCHITECTURES)
 def test_architectures_quantized_as_they_load_and_before(name, tmp_path):
-    if name not in transformers.CONFIG_MAPPING:
-        pytest.skip("this release of transformers lacks it")
-    config = tiny_models.shrunk(transformers.CONFIG_MAPPING[name](), **ARCHITECTURES[name])
-    text_only = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    auto = transformers.AutoModelForCausalLM if text_only else transformers.AutoModelForImageTextToText
-    torch.manual_seed(0)
-    reference = auto.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
-    if not (modules := list(filter(stock.is_experts, reference.modules()))):
-        pytest.skip("in this release of transformers, it does not use the experts interface")
-    for module in modules:
-        for parameter in module.parameters(recurse=False):
-            parameter.normal_(0, 0.15)
-    reference.save_pretrained(tmp_path)
+    auto = tiny_models.save_unquantized(name, tmp_path)
     reference = rounded(auto.from_pretrained(tmp_path).requires_grad_(False), "int4")
     expected = reference(PROMPT, use_cache=False).logits.float()
     model = tetrad.from_pretrained(tmp_path, device="cpu", quantize="int4")
@@ -222,7 +189,7 @@ def test_every_experts_class_of_transformers(real_device):
         )
         expected = rounded(copy.deepcopy(model, {id(model.experts.config): AnyConfig()}), "nvfp4").experts
         for name in stock.matrices(model.experts):
-            job.round(model, f"experts.{name}", getattr(model.experts, name).data, "nvfp4", None)
+            job.round(model, f"experts.{name}", getattr(model.experts, name).data, Rounding("nvfp4"))
         job.install(model.to(real_device))
         actual = model.experts(*(each.to(real_device) for each in (x, ids.long(), weights)))
         oracle.assert_rows(actual, expected(x.float(), ids.long(), weights), 0.02)
@@ -250,8 +217,6 @@ def test_the_model_behaves_like_any_other(real_device, tmp_path, capfd):
     assert_logits(copy.deepcopy(model).to(real_device), expected)
     assert model.generate(PROMPT).shape == (2, 15)
     assert_logits(torch.compile(model.to(real_device), backend="aot_eager", fullgraph=True), expected)
-    with pytest.raises(ValueError, match="not serializable"):
-        model.save_pretrained(tmp_path / "again")
     assert len(tetrad.from_pretrained(tmp_path, device="cpu", num_hidden_layers=1).model.layers) == 1
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 
+import pytest
 import torch
 import transformers
 
@@ -94,3 +95,43 @@ def shrunk(config, **changes):
         return small
 
     return type(config).from_dict(shrink(config.to_dict()))
+
+
+_GEMMA = {"enable_moe_block": True, "num_experts": 4, "moe_intermediate_size": 64, "per_layer_config": {}}
+# Each stores or names its experts in another way.
+ARCHITECTURES = {
+    "mixtral": {},
+    "granitemoe": {},
+    "gpt_oss": {},
+    "nemotron_h": {"mamba_num_heads": 8, "ssm_state_size": 8, "chunk_size": 16},
+    "aria_text": {},
+    "qwen3_vl_moe": {"deepstack_visual_indexes": []},
+    "minimax_m3_vl": {},
+    "inkling_text": {},
+    "gemma4_text": _GEMMA,
+    "ernie4_5_vl_moe": {
+        "moe_intermediate_size": [64, 32],
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+        "hidden_size": 128,
+    },
+    "ergo": {},
+}
+
+
+def save_unquantized(name, folder, **options):
+    """One of ARCHITECTURES in BF16, as transformers saves it. Returns the class that loads it."""
+    if name not in transformers.CONFIG_MAPPING:
+        pytest.skip("this release of transformers lacks it")
+    config = shrunk(transformers.CONFIG_MAPPING[name](), **ARCHITECTURES.get(name, {}))
+    text_only = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    auto = transformers.AutoModelForCausalLM if text_only else transformers.AutoModelForImageTextToText
+    torch.manual_seed(0)
+    reference = auto.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
+    if not (modules := list(filter(lambda each: hasattr(each, "_apply_gate"), reference.modules()))):
+        pytest.skip("in this release of transformers, it does not use the experts interface")
+    for module in modules:
+        for parameter in module.parameters(recurse=False):
+            parameter.normal_(0, 0.15)
+    reference.save_pretrained(folder, **options)
+    return auto

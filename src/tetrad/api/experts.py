@@ -148,7 +148,7 @@ class Experts(PackedModule):
                 raise ValueError("input_columns is given, but this layer was built without; build a new Experts")
             _check_columns(input_columns, self.input_columns.shape, self.hidden_size)
         weights = LayerWeights(gate, up, down, gate_bias, up_bias, down_bias)
-        self._runner = repack_layer(weights, PackedLayer(self._runner, self.gate_up, self.down)).runner
+        self._runner = repack_layer(weights, packed_layer_of(self)).runner
         if input_columns is not None and self.input_columns is not None:
             self.input_columns.copy_(input_columns)
 
@@ -156,6 +156,10 @@ class Experts(PackedModule):
         layer = self._runner.layer
         sizes = f"experts={self.num_experts}, hidden={self.hidden_size}, intermediate={self.intermediate_size}"
         return f"{sizes}, format={layer.gate_up.scheme.name}, activation={layer.activation.name}"
+
+
+def packed_layer_of(experts: Experts) -> PackedLayer:
+    return PackedLayer(experts._runner, experts.gate_up, experts.down)
 
 
 def _check_columns(columns: Tensor, shape: checks.Shape, hidden: int) -> None:

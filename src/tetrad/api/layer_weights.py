@@ -96,6 +96,14 @@ def repack_layer(weights: LayerWeights, packed: PackedLayer) -> PackedLayer:
     return filled
 
 
+def unpack_layer(packed: PackedLayer) -> dict[str, tuple[QuantizedWeight, Tensor | None]]:
+    """Each projection's values and bias, by its name in LayerWeights."""
+    layer = packed.runner.layer
+    first = ("gate", "up") if layer.activation.gated else ("up",)
+    both = packer.unpack(layer.gate_up, packed.gate_up, len(first)) + packer.unpack(layer.down, packed.down, 1)
+    return dict(zip((*first, "down"), both, strict=True))
+
+
 def _fill(gemms: _Gemms, layer: Layer, dtypes: Dtypes, gate_up: Tensor, down: Tensor) -> PackedLayer:
     """Whatever can fail does so before the first write."""
     gate_up_fault = packer.check_values(gemms.gate_up, layer.gate_up.scheme)

@@ -82,11 +82,19 @@ def by_key(table: dict[str, _Entry]) -> dict[str, _Entry]:
 _BY_KEY = by_key(_TABLE)
 
 
+def model_types(contents: Contents) -> list[str]:
+    """Innermost first."""
+    return [str(level.get("model_type")) for level in text_levels(contents.config)]
+
+
+def by_name(model_type: str) -> Architecture:
+    return _BY_KEY.get(_key(model_type), UNKNOWN)
+
+
 def entries_for(contents: Contents, entries: dict[str, _Entry]) -> list[_Entry]:
     """Those that `by_key` has for the model's names, innermost first."""
     classes = contents.config.get("architectures")
-    names = [level.get("model_type") for level in text_levels(contents.config)]
-    names += classes if isinstance(classes, list) else []
+    names = model_types(contents) + (classes if isinstance(classes, list) else [])
     return [entries[key] for key in map(_key, names) if key in entries]
 
 

@@ -18,6 +18,7 @@ from tetrad.checkpoints.readers import projections, wide
 from tetrad.checkpoints.readers.module import DAMAGED, Module
 from tetrad.checkpoints.readers.projections import Projection
 from tetrad.checkpoints.storage import Checkpoint
+from tetrad.formats.rounding import Rounding
 from tetrad.specs import activations
 from tetrad.specs.activations import Activation
 from tetrad.specs.chips import default_device
@@ -36,6 +37,7 @@ def load_moe(
     tp: tuple[int, int] = (0, 1),
     quantize: str | None = None,
     group_size: int | None = None,
+    search: bool = False,
     revision: str | None = None,
     token: str | bool | None = None,
     **options: Any,
@@ -47,10 +49,11 @@ def load_moe(
     """
     check_dtype(dtype)
     device = default_device() if device is None else torch.device(device)
+    rounding = Rounding.asked_for(quantize, group_size, search)
     checkpoint = layers.checked_checkpoint(source, revision, token)
     found = block_names.of_layer(checkpoint, layer)
     settings = routers.options(checkpoint, layer, found.style)
-    arguments = layers.read_layer(checkpoint, layer, ep, tp, quantize, group_size, options.pop("activation", None))
+    arguments = layers.read_layer(checkpoint, layer, ep, tp, rounding, options.pop("activation", None))
     layers.warn_of_erased(arguments, options)
     experts = Experts(**{**arguments, **options}, device=device, dtype=dtype)
     if options.get("batch_invariant"):
@@ -88,7 +91,7 @@ def _values(module: Module, shape: tuple[int, int]) -> Tensor:
     """Of a small matrix, in FP32 if it was quantized. GGUF stores a single row as a vector."""
     values = wide.read(module)
     if values is None:
-        stored = projections.read(module, None, None)
+        stored = projections.read(module)
         values = stored.weight.dequantize(torch.float32)
         values = values if stored.order is None else values[:, stored.order.argsort()]
     values = torch.atleast_2d(values)
@@ -151,7 +154,7 @@ def _shared_expert(
 
 def _stored(module: Module) -> Tensor | Projection:
     values = wide.read(module)
-    return projections.read(module, None, None) if values is None else _own_half(module, values)
+    return projections.read(module) if values is None else _own_half(module, values)
 
 
 def _bias(module: Module, rows: int) -> Tensor | None:

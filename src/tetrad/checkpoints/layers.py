@@ -8,9 +8,10 @@ import torch
 
 from tetrad.api.experts import Experts
 from tetrad.checkpoints import architectures, formula, names, shares
-from tetrad.checkpoints.readers import projections
-from tetrad.checkpoints.readers.module import DAMAGED
+from tetrad.checkpoints.readers import methods, projections
+from tetrad.checkpoints.readers.module import DAMAGED, Module
 from tetrad.checkpoints.storage import Checkpoint, open_checkpoint
+from tetrad.formats.rounding import Rounding
 from tetrad.specs import activations, checks
 from tetrad.specs.chips import default_device
 from tetrad.specs.dtypes import check_dtype
@@ -35,6 +36,7 @@ def load_experts(
     tp: tuple[int, int] = (0, 1),
     quantize: str | None = None,
     group_size: int | None = None,
+    search: bool = False,
     revision: str | None = None,
     token: str | bool | None = None,
     **options: Any,
@@ -49,7 +51,7 @@ def load_experts(
         dtype: the one type of activations to accept. By default, both torch.bfloat16 and torch.float16.
         ep: (rank, size). The module holds this rank's run of experts, and takes global ids.
         tp: (rank, size). The module holds this rank's groups of the intermediate features.
-        quantize, group_size: for a checkpoint that is not quantized, the arguments of `tetrad.quantize`.
+        quantize, group_size, search: for experts that are not quantized, the arguments of `tetrad.quantize`.
         revision, token: for a hub id, the branch, tag or commit, and the access token. False sends none.
         options: passed to `Experts`. The activation, biases and expert_map default to the model's and the rank's own.
             None erases one of those, with a warning.
@@ -58,8 +60,9 @@ def load_experts(
     """
     check_dtype(dtype)
     device = default_device() if device is None else torch.device(device)
+    rounding = Rounding.asked_for(quantize, group_size, search)
     checkpoint = checked_checkpoint(source, revision, token)
-    arguments = read_layer(checkpoint, layer, ep, tp, quantize, group_size, options.pop("activation", None))
+    arguments = read_layer(checkpoint, layer, ep, tp, rounding, options.pop("activation", None))
     warn_of_erased(arguments, options)
     return Experts(**{**arguments, **options}, device=device, dtype=dtype)
 
@@ -75,18 +78,16 @@ def read_layer(
     layer: int,
     ep: tuple[int, int] = (0, 1),
     tp: tuple[int, int] = (0, 1),
-    quantize: str | None = None,
-    group_size: int | None = None,
+    rounding: Rounding | None = None,
     activation: str | None = None,
 ) -> dict[str, Any]:
     """The arguments of `Experts`, on the CPU."""
     checks.integer("layer", layer, 0, 1 << 30)
     shares.check_split("ep", ep)
     shares.check_split("tp", tp)
-    projections.check_rounding(quantize, group_size)
     found = names.of_layer(checkpoint, layer)
     architecture = architectures.identify(checkpoint.contents, (each.name for each in found.tensors))
-    projections.check_settings(checkpoint)
+    methods.check(checkpoint)
     for name in found.others:
         raise ValueError(f"{name} is a step within each expert that `Experts` does not have; use from_pretrained")
     arguments = formula.activation_options(checkpoint, architecture, layer, activation)
@@ -98,8 +99,18 @@ def read_layer(
     for module in (each[e] for each in modules.values() for e in mine if architecture.biased):
         if not module.has("bias"):
             module.refuse("bias", f"is missing, though this model's experts have a bias on each projection; {DAMAGED}")
-    read = {name: [projections.read(each[e], quantize, group_size) for e in mine] for name, each in modules.items()}
-    return arguments | shares.assemble(read, tp)
+    own = {role: each[mine.start : mine.stop] for role, each in modules.items()}
+    if rounding is not None and not has_plain_experts(checkpoint, own):
+        first = projections.read(next(iter(own.values()))[0])
+        problem = f"is already {first.weight.format}, and is never requantized"
+        first.module.refuse(first.suffix, f"{problem}; leave quantize= out")
+    return arguments | shares.assemble(projections.read_layer(own, rounding), tp)
+
+
+def has_plain_experts(checkpoint: Checkpoint, own: dict[str, list[Module]]) -> bool:
+    """Here, or by their names in another layer or rank, so that one set of arguments loads them all."""
+    is_here = any(projections.is_plain(module) for modules in own.values() for module in modules)
+    return is_here or names.has_experts_with_and_without_scales(checkpoint.contents)
 
 
 def warn_of_erased(found: dict[str, Any], options: dict[str, Any]) -> None:

@@ -20,7 +20,7 @@ _IN_LAYER = r"(?:.+\.)?(?:layers|blocks|blk)\.(?P<layer>\d+)\."
 # Without an expert's number, a tensor stacks all experts.
 _EXPERT_TENSOR = re.compile(
     rf"(?P<prefix>{_IN_LAYER}"
-    r"(?:(?:.+\.)?experts\.(?:(?P<expert>\d+)\.)?|block_sparse_moe\.(?=\w+_linear)|(?=ffn_\w+_exps))"
+    r"(?:(?:.+\.)?experts\.(?:(?P<expert>\d+)\.)?|block_sparse_moe\.(?=\w+_linear)|moe\.(?=\w+_proj)|(?=ffn_\w+_exps))"
     rf"(?P<projection>{'|'.join(PROJECTIONS)}))(?:[._].+)?"
 )
 _NORM_OR_LEARNED_ACTIVATION = re.compile(rf"{_IN_LAYER}(?:.+\.)?experts\.(?:\d+\.)?(?:\w*norm|act_fn|activation).*")
@@ -62,6 +62,13 @@ def by_layer(contents: Contents) -> dict[int, LayerNames]:
     return {layer: names for layer, names in sorted(layers.items()) if names.tensors}
 
 
+@functools.lru_cache(REMEMBERED_CHECKPOINTS)
+def has_experts_with_and_without_scales(contents: Contents) -> bool:
+    every = [found for layer in by_layer(contents).values() for found in layer.tensors]
+    scaled = {found.prefix for found in every if "scale" in found.name.removeprefix(found.prefix)}
+    return bool(scaled) and any(found.prefix not in scaled for found in every)
+
+
 def expert_layers(checkpoint: Checkpoint) -> list[int]:
     if layers := list(by_layer(checkpoint.contents)):
         return layers
@@ -88,9 +95,13 @@ def check_claims(checkpoint: Checkpoint) -> None:
 
 
 def find_projections(
-    checkpoint: Checkpoint, layer: int, tensors: list[Found], architecture: architectures.Architecture
+    checkpoint: Checkpoint,
+    layer: int,
+    tensors: list[Found],
+    architecture: architectures.Architecture,
+    needs_gate: bool | None = None,
 ) -> dict[str, list[Module]]:
-    """Each expert's "gate", if it has one, "up" and "down"."""
+    """Each expert's "gate", if it has one, "up" and "down". By default the architecture says if it must have one."""
     prefixes: _Prefixes = {}
     for found in tensors:
         other = prefixes.setdefault(found.projection, {}).setdefault(found.expert, found.prefix)
@@ -111,7 +122,9 @@ def find_projections(
             f"in tensors like {like}; a shard may be missing, so fetch the checkpoint again"
         )
 
-    gated = "gate" in prefixes or "gate_up" in prefixes or architectures.needs_gate(checkpoint.contents, architecture)
+    if needs_gate is None:
+        needs_gate = architectures.needs_gate(checkpoint.contents, architecture)
+    gated = "gate" in prefixes or "gate_up" in prefixes or needs_gate
     roles = ("gate", "up", "down") if gated else ("up", "down")
     return {role: [module(role, expert) for expert in range(count)] for role in roles}
 

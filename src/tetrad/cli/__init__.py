@@ -7,12 +7,12 @@ import warnings
 
 from tetrad.backends.cuda.compiler import CompileError
 from tetrad.bench.check import WrongResultError
-from tetrad.cli import bench, compile, info
+from tetrad.cli import bench, compile, info, quantize
 from tetrad.cli.messages import in_flags
 from tetrad.runtime.first_use import WrongKernelError
 from tetrad.specs.version import VERSION
 
-_COMMANDS = {"bench": bench, "info": info, "compile": compile}
+_COMMANDS = {"bench": bench, "info": info, "compile": compile, "quantize": quantize}
 
 
 def main(argv: list[str] | None = None) -> int:

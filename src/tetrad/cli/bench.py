@@ -22,6 +22,7 @@ from tetrad.checkpoints.layers import read_layer
 from tetrad.checkpoints.storage import open_checkpoint
 from tetrad.checkpoints.storage.checkpoint import setting
 from tetrad.formats import catalog, inputs
+from tetrad.formats.rounding import Rounding
 from tetrad.formats.weight import format_of
 from tetrad.runtime import choice
 from tetrad.runtime.options import PYTORCH
@@ -163,7 +164,8 @@ def _seeded_jobs(suites: list[str], input_format: str | None, device: torch.devi
 def _checkpoint_jobs(args: argparse.Namespace, device: torch.device) -> list[_Job]:
     checkpoint = open_checkpoint(args.checkpoint)
     layer = names.expert_layers(checkpoint)[0] if args.layer is None else args.layer
-    options = read_layer(checkpoint, layer, (0, args.ep), (0, args.tp), args.quantize, activation=args.activation)
+    rounding = Rounding(args.quantize) if args.quantize else None
+    options = read_layer(checkpoint, layer, (0, args.ep), (0, args.tp), rounding, activation=args.activation)
     options |= {} if args.limit is None else {"limit": args.limit}
     options.pop("expert_map", None)  # the cases route to local experts only
     gate, up, down = (w and w.to(device) for w in map(options.pop, ("gate", "up", "down")))

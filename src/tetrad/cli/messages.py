@@ -21,7 +21,7 @@ def in_flags(message: object, args: argparse.Namespace) -> str:
     """The user's own text, such as a path, stays as it is."""
     rules = _FLAGS | (_BACKEND_FLAG if "backend" in args else {})
     rules |= _GIVEN_BACKEND_FLAG if getattr(args, "backend", None) else {}
-    own = [str(text) for name in ("checkpoint", "json", "only") if (text := getattr(args, name, None))]
+    own = [str(text) for name in ("checkpoint", "out", "json", "only") if (text := getattr(args, name, None))]
     own = [text for text in own if any(re.search(pattern, text) for pattern in rules)]
     pieces = re.split(f"({'|'.join(map(re.escape, own))})", str(message)) if own else [str(message)]
     for pattern, flag in rules.items():

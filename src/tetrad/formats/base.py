@@ -131,8 +131,8 @@ class Format(ABC):
 
     # Rounding
 
-    def choose_global_scale(self, largest: Tensor) -> Tensor | None:
-        """From each matrix's largest magnitude."""
+    def choose_global_scale(self, largest: Tensor, search: bool = False) -> Tensor | None:
+        """From each matrix's largest magnitude. With `search`, it leaves room for `other_scales`."""
         return None
 
     @abstractmethod
@@ -140,13 +140,21 @@ class Format(ABC):
         """From each group's largest magnitude."""
 
     @abstractmethod
+    def other_scales(self, groups: Tensor, usual: Tensor) -> Iterator[Tensor]:
+        """Those worth trying for FP32 [..., groups, columns], beside the ones of `choose_scales`."""
+
+    @abstractmethod
+    def nearest_values(self, values: Tensor) -> Tensor:
+        """What the codes of `nearest_codes` stand for, without making them. FP32 only."""
+
+    @abstractmethod
     def nearest_codes(self, values: Tensor) -> Tensor:
         """A nibble for each value, which has been divided by its scale."""
 
-    def quantize(self, values: Tensor, group_size: int) -> Encoded:
-        """Finite FP32 or float64 [..., K], already divided by any global scale."""
+    def quantize(self, values: Tensor, group_size: int, scales: Tensor | None = None) -> Encoded:
+        """Finite FP32 or float64 [..., K], already divided by any global scale. `scales` replace the usual ones."""
         groups = values.unflatten(-1, (-1, group_size))
-        scales = self.choose_scales(groups.abs().amax(-1))
+        scales = self.choose_scales(groups.abs().amax(-1)) if scales is None else scales
         divisors = self.scale_values(scales).unsqueeze(-1)
         nibbles = self.nearest_codes(groups / torch.where(divisors == 0, torch.inf, divisors))
         return Encoded(join_nibbles(nibbles.flatten(-2)), scales)

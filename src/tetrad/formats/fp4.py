@@ -17,6 +17,7 @@ from tetrad.formats.bits import rotate_words
 MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # of codes 0 to 7. Bit 3 is the sign.
 FP4_MAX = MAGNITUDES[-1]
 SIGN_BITS, MAGNITUDE_BITS = 0x88, 0x77  # in a byte of two codes
+_FP32_EXPONENT_BITS = 0x7F800000
 
 
 class Fp4(Format):
@@ -30,6 +31,11 @@ class Fp4(Format):
     def all_zero_groups(self, rows: Encoded) -> Tensor:
         pairs = rows.codes.unflatten(-1, (rows.scales.shape[-1], -1))
         return ((pairs & MAGNITUDE_BITS) == 0).all(-1)
+
+    def nearest_values(self, values: Tensor) -> Tensor:
+        """The step is 0.5 below 2, 1 below 4, and then 2."""
+        step = (values.view(torch.int32) & _FP32_EXPONENT_BITS).view(torch.float32).clamp_(1, 4).div_(2)
+        return (values / step).round_().mul_(step).clamp_(-FP4_MAX, FP4_MAX)
 
     def nearest_codes(self, values: Tensor) -> Tensor:
         magnitudes, codes = values.abs(), (values < 0).to(torch.uint8) << 3

@@ -12,6 +12,7 @@ from tetrad.formats.bits import join_nibbles, power_of_two, split_nibbles
 
 ZERO_CODE = 8  # the zero point of symmetric weights
 _LARGEST_STEPS = 7.5  # where a group's largest magnitude is put, as in compressed-tensors
+_SEARCHED_STEPS = 7, 7.5, 8, 8.5, 9  # and where a search tries it, on the side that has eight steps
 
 # The BF16 decode leaves its sums 2^6 too small (int4.cuh), so from here on their multiplier overflows FP32.
 _LARGEST_SCALE = 2.0**122
@@ -52,6 +53,19 @@ class Int4(Format):
         needed = largest / _LARGEST_STEPS
         nearest = needed.bfloat16()
         return (nearest.view(torch.int16) + (nearest < needed)).view(torch.bfloat16)
+
+    def other_scales(self, groups: Tensor, usual: Tensor) -> Iterator[Tensor]:
+        """Each is the least-squares fit to the codes that one place for the largest magnitude gives."""
+        lowest, highest = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+        extreme = torch.where(highest > -lowest, -highest, -lowest)
+        relative = groups / extreme  # from -1 to at most 1
+        for steps in _SEARCHED_STEPS:
+            codes = self.nearest_values(relative * steps)
+            fit = torch.linalg.vecdot(codes, relative) / torch.linalg.vecdot(codes, codes)
+            yield (fit * extreme.squeeze(-1)).bfloat16()
+
+    def nearest_values(self, values: Tensor) -> Tensor:
+        return values.round().clamp_(-ZERO_CODE, 15 - ZERO_CODE)
 
     def nearest_codes(self, values: Tensor) -> Tensor:
         return (values.round() + ZERO_CODE).clamp(0, 15).to(torch.uint8)

@@ -33,6 +33,9 @@ class Mxfp4(Fp4):
         biased = (exponents - 3 + (mantissas > 0.75) + FP32_BIAS).clamp(0, _NAN_BYTE - 1)
         return torch.where(largest > 0, biased, 0).to(torch.uint8)
 
+    def other_scales(self, groups: Tensor, usual: Tensor) -> Iterator[Tensor]:
+        yield usual.clamp(min=1) - 1
+
     def faults(self, scheme: Scheme, rows: Encoded) -> Iterator[Fault]:
         yield from super().faults(scheme, rows)
         if not scheme.block_scaled:

@@ -3,6 +3,8 @@
 Its scales span too little to need a row scale. Without one, small rows would fall below E4M3, so it has no FP8 decode.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -14,6 +16,9 @@ from tetrad.formats.fp4 import FP4_MAX, SIGN_BITS, Fp4
 _STORED_MULTIPLE = 128
 _FP16_BITS_DROPPED = 7
 _E4M3_MAGNITUDE_BITS = 0x7F
+# A search tries the scales that lie these many E4M3 values from the usual one. They fit if that is at most 256.
+_SEARCHED_OFFSETS = -2, -1, 1, 2, 3, 4, 5, 6
+_LARGEST_USUAL_IN_SEARCH = 256.0
 
 
 class Nvfp4(Fp4):
@@ -24,11 +29,16 @@ class Nvfp4(Fp4):
     block_scaled_order = Order.BLACKWELL
     scale_rotation = 4  # to the low five bits of BF16's exponent, and the top three of its mantissa
 
-    def choose_global_scale(self, largest: Tensor) -> Tensor:
-        return (largest / (FP4_MAX * E4M3_MAX)).clamp(min=torch.finfo(torch.float32).tiny)
+    def choose_global_scale(self, largest: Tensor, search: bool = False) -> Tensor:
+        largest_scale = _LARGEST_USUAL_IN_SEARCH if search else E4M3_MAX
+        return (largest / (FP4_MAX * largest_scale)).clamp(min=torch.finfo(torch.float32).tiny)
 
     def choose_scales(self, largest: Tensor) -> Tensor:
         return (largest / FP4_MAX).clamp(max=E4M3_MAX).to(torch.float8_e4m3fn)
+
+    def other_scales(self, groups: Tensor, usual: Tensor) -> Iterator[Tensor]:
+        for offset in _SEARCHED_OFFSETS:
+            yield (usual.view(torch.int8) + offset).clamp_(min=0).view(usual.dtype)
 
     def row_scale_bytes(self, scheme: Scheme) -> int:
         return 0

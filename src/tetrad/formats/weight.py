@@ -40,7 +40,7 @@ class QuantizedWeight:
     def __post_init__(self) -> None:
         format = format_named(self.format)
         checks.tensor("codes", self.codes, (torch.uint8,))
-        _check_matrix("codes", self.codes)
+        check_matrix("codes", self.codes)
         checks.tensor("scales", self.scales, format.scale_dtypes, (*self.codes.shape[:-1], "K / group"), self.device)
         k, groups = self.shape[-1], self.scales.shape[-1]
         if not groups or not format.allows_group(k / groups, k):
@@ -104,38 +104,6 @@ class QuantizedWeight:
         return values
 
 
-@torch.no_grad()
-def quantize(weight: Tensor, format: str, group_size: int | None = None) -> QuantizedWeight:
-    """Round a floating-point [E, N, K] or [N, K] to the nearest 4-bit values. K must be a whole number of groups.
-
-    For "int4", `group_size` is 32 (the default), 64, 128, or K or -1 for a whole row. It has no zero points.
-    """
-    target = format_named(format)
-    checks.tensor("weight", weight, FLOATS)
-    _check_matrix("weight", weight)
-    *leading, k = weight.shape
-    group = target.group_sizes[0] if group_size is None else k if group_size == -1 else group_size
-    if not isinstance(group, int) or not target.allows_group(group, k):
-        raise ValueError(f"group_size {group_size!r} is not supported: {target.describe_groups()}")
-    if k % group or k % 2:
-        raise ValueError(f"weight has K = {k} columns, which is not a whole number of groups of {max(group, 2)}")
-    stack, exact = stacked(weight), torch.promote_types(weight.dtype, torch.float32)
-    largest = torch.maximum(stack.amax((1, 2)), -stack.amin((1, 2))).float()
-    if not (finite := largest.isfinite()).all():
-        raise ValueError(f"weight holds a NaN or an infinity, in expert {finite.tolist().index(False)}")
-
-    global_scale = target.choose_global_scale(largest)
-    codes = weight.new_empty((*leading, k // 2), dtype=torch.uint8)
-    scales = weight.new_empty((*leading, k // group), dtype=target.scale_dtypes[0])
-    for part in parts(*stack.shape):
-        values = stack[part].to(exact)
-        if global_scale is not None:
-            values = values / global_scale[part.experts, None, None]
-        rows = target.quantize(values, group)
-        stacked(codes)[part], stacked(scales)[part] = rows.codes, rows.scales
-    return QuantizedWeight(codes, scales, format, global_scale=global_scale)
-
-
 def format_of(w: QuantizedWeight) -> Format:
     return FORMATS[w.format]
 
@@ -145,13 +113,28 @@ def rows_of(w: QuantizedWeight, part: Part) -> Encoded:
     return Encoded(stacked(w.codes)[part], stacked(w.scales)[part], zeros)
 
 
+def matrices_of(stack: QuantizedWeight) -> list[QuantizedWeight]:
+    """Views of each expert's."""
+
+    def own(tensor: Tensor | None, expert: int) -> Tensor | None:
+        return None if tensor is None else tensor[expert]
+
+    others = stack.zeros, stack.global_scale, stack.input_scale
+    return [
+        QuantizedWeight(
+            stack.codes[expert], stack.scales[expert], stack.format, *(own(each, expert) for each in others)
+        )
+        for expert in range(len(stack.codes))
+    ]
+
+
 def shared_input_scale(weights: Iterable[QuantizedWeight]) -> float:
     """The one for an input that meets all of these, or 0. It is the largest, under which none of theirs is clipped."""
     given = (w.input_scale.nan_to_num(0, 0, 0) for w in weights if w.input_scale is not None)
     return max([0.0, *(float(scales.max()) for scales in given)])
 
 
-def _check_matrix(name: str, value: Tensor) -> None:
+def check_matrix(name: str, value: Tensor) -> None:
     if value.ndim not in (2, 3) or value.numel() == 0:
         raise ValueError(
             f"{name} must be a matrix or a stack of matrices, and not empty; got shape {list(value.shape)}"

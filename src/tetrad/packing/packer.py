@@ -121,6 +121,34 @@ def write(projections: Sequence[Projection], layout: Layout, data: Tensor) -> No
         target.body[part.experts, _panels(part.rows)] = layout.to_body(rows)
 
 
+def unpack(layout: Layout, data: Tensor, projections: int) -> list[tuple[QuantizedWeight, Tensor | None]]:
+    """The inverse of `write`: each projection's stack and its bias."""
+    scheme, sections = layout.scheme, layout.sections(data)
+    by_group = len(data), layout.n, scheme.groups(layout.k)
+    codes = data.new_empty(len(data), layout.n, layout.k // 2)
+    scales = data.new_empty(by_group, dtype=scheme.scale_dtype)
+    zeros = data.new_empty(by_group) if scheme.zeros else None
+    for part in parts(len(data), layout.n, layout.k):
+        rows = read(layout, data, part)
+        codes[part], scales[part] = rows.codes, rows.scales
+        if zeros is not None and rows.zeros is not None:
+            zeros[part] = rows.zeros
+
+    def projection(parity: int) -> tuple[QuantizedWeight, Tensor | None]:
+        own = slice(None), slice(parity, None, projections)
+        weight = QuantizedWeight(
+            codes[own],
+            scales[own],
+            scheme.format.name,
+            zeros=None if zeros is None else zeros[own],
+            global_scale=sections.global_scales[:, 0, parity].clone() if scheme.format.has_global_scale else None,
+            input_scale=sections.input_scale.flatten().clone() if sections.input_scale.any() else None,
+        )
+        return weight, sections.bias[own].clone() if layout.has_bias else None
+
+    return [projection(parity) for parity in range(projections)]
+
+
 def read(layout: Layout, data: Tensor, part: Part) -> Encoded:
     """The part's rows start and stop on a panel's edge."""
     source, scheme = layout.sections(data), layout.scheme

@@ -8,7 +8,6 @@ from torch import Tensor
 from tetrad.formats import inputs
 from tetrad.formats.base import Scheme
 from tetrad.formats.catalog import SCHEMES
-from tetrad.formats.slices import parts, stacked
 from tetrad.formats.weight import QuantizedWeight
 from tetrad.packing import packer
 from tetrad.packing.layout import Layout
@@ -59,19 +58,11 @@ class PackedWeight:
     def unpack(self) -> QuantizedWeight:
         """The packed values, exactly. An NVFP4 scale's sign, or its being zero, comes back in the codes."""
         check_data("data", self.data, layout_of(self))
-        layout, by_group = layout_of(self), (*self.shape[:-1], self.scheme.groups(self.k))
-        codes = self.data.new_empty((*self.shape[:-1], self.k // 2))
-        scales = self.data.new_empty(by_group, dtype=self.scheme.scale_dtype)
-        zeros = self.data.new_empty(by_group) if self.scheme.zeros else None
-        for part in parts(self.num_experts, self.n, self.k):
-            rows = packer.read(layout, self.data, part)
-            stacked(codes)[part], stacked(scales)[part] = rows.codes, rows.scales
-            if zeros is not None and rows.zeros is not None:
-                stacked(zeros)[part] = rows.zeros
-        sections = layout.sections(self.data)
-        global_scale = sections.global_scales[:, 0, 0].clone() if self.scheme.format.has_global_scale else None
-        input_scale = sections.input_scale.flatten().clone() if sections.input_scale.any() else None
-        return QuantizedWeight(codes, scales, self.format, zeros, global_scale, input_scale)
+        ((stack, _),) = packer.unpack(layout_of(self), self.data, projections=1)
+        if not self.dense:
+            return stack
+        zeros = None if stack.zeros is None else stack.zeros[0]
+        return replace(stack, codes=stack.codes[0], scales=stack.scales[0], zeros=zeros)
 
 
 def pack(w: QuantizedWeight, *, out: PackedWeight | None = None, input_format: str | None = None) -> PackedWeight:

@@ -11,7 +11,7 @@ from tetrad.backends.operations import VECTOR, Backend, Gemm, GemmTensors, Layer
 from tetrad.backends.reference.backend import ReferenceBackend
 from tetrad.formats.base import WHOLE_ROW
 from tetrad.formats.inputs import InputKind
-from tetrad.formats.weight import quantize
+from tetrad.formats.rounding import quantize
 from tetrad.packing import packer
 from tetrad.packing.layout import Layout
 from tetrad.specs import activations

@@ -21,8 +21,8 @@ def read(module: Module) -> Stored:
 def _int4(module: Module, words: Tensor) -> Stored:
     n, k = words.shape[0], words.shape[1] * 8
     if module.has("weight_shape"):
-        stated = module.tensor("weight_shape", (torch.int64, torch.int32), (2,)).tolist()
-        if stated[0] != n or stated[1] not in range(k - 6, k + 1, 2):
+        stated = module.tensor("weight_shape", (torch.int64, torch.int32), (None,)).tolist()[-2:]
+        if len(stated) != 2 or stated[0] != n or stated[1] not in range(k - 6, k + 1, 2):
             module.refuse("weight_shape", f"is {stated}, but 4-bit codes would make weight_packed {[n, k]}. {RUNS}")
         k = stated[1]
     scales = module.tensor("weight_scale", INT4.scale_dtypes)

@@ -55,11 +55,24 @@ class Module:
     def settings(self) -> Settings:
         return Settings.of(self.checkpoint.contents)
 
+    @property
+    def is_packed_parameter(self) -> bool:
+        """compressed-tensors' suffixes then follow its name, in place of "weight"."""
+        return f"{self.prefix}_packed" in self.checkpoint.contents.names
+
+    def own_rows(self, rows: int) -> slice:
+        """Of a stored matrix, which may hold both gate and up."""
+        if (half := self.half) is None:
+            return slice(None)
+        return slice(half, None, 2) if self.interleaved else slice(half * rows // 2, (half + 1) * rows // 2)
+
     def name(self, suffix: str) -> str:
         spellings = [f"{self.prefix}.{suffix}", f"{self.prefix}_{suffix}"]
         if suffix == "weight":
             spellings.append(self.prefix)
         names = self.checkpoint.contents.names
+        if self.is_packed_parameter:
+            return f"{self.prefix}_{suffix.removeprefix('weight_')}"
         is_parameter = self.prefix in names or f"{self.prefix}_blocks" in names  # whose companions cannot be below it
         return next((name for name in spellings if name in names), spellings[1 if is_parameter else 0])
 
@@ -75,6 +88,8 @@ class Module:
             self.refuse(suffix, f"is missing from {self.checkpoint.source}; {DAMAGED}")
         name = self.name(suffix)
         experts = [] if self.index is None else self.checkpoint.shape(name)[:1]  # a scalar is every expert's
+        if suffix == "weight_shape" and len(self.checkpoint.shape(name)) == 1:  # and so is the shape of a whole stack
+            experts = []
         if self.index is not None and experts and self.index >= experts[0]:
             self.refuse(suffix, f"is missing: the tensor holds {experts[0]} experts; {DAMAGED}")
         tensor = self.checkpoint.tensor(name, self.index if experts else None)

@@ -6,17 +6,13 @@ from torch import Tensor
 
 from tetrad.checkpoints.readers import compressed_tensors, gguf_blocks, gptq, plain_fp4
 from tetrad.checkpoints.readers.matrices import Stored
-from tetrad.checkpoints.readers.module import RUNS, Module, Settings
-from tetrad.checkpoints.storage.checkpoint import Checkpoint
-from tetrad.formats import weight as weights
-from tetrad.formats.catalog import format_named
+from tetrad.checkpoints.readers.module import Module
+from tetrad.formats.rounding import Rounding
 from tetrad.formats.weight import QuantizedWeight
 from tetrad.specs.dtypes import FLOATS
 
-# Others may rotate or rescale what tensors of the same names hold. "fp8" is what DeepSeek-V4 says.
-_METHODS = "compressed-tensors", "gptq", "awq", "auto-round", "auto_round", "modelopt", "mxfp4", "fp8"
 _READERS = {"weight_packed": compressed_tensors.read, "qweight": gptq.read, "blocks": plain_fp4.read_blocks}
-_INPUT_SCALES = "pre_quant_scale", "input_quantizer._pre_quant_scale"
+_INPUT_STEPS = {"pre_quant_scale": "scales", "input_quantizer._pre_quant_scale": "scales", "input_rotation": "rotates"}
 
 
 @dataclass(frozen=True)
@@ -39,41 +35,49 @@ def _pick(tensor: Tensor | None, rows: slice | Tensor) -> Tensor | None:
     return None if tensor is None else tensor[rows]
 
 
-def check_settings(checkpoint: Checkpoint) -> None:
-    settings, source = Settings.of(checkpoint.contents), checkpoint.source
-    if (method := settings.get("quant_method")) and not any(known in str(method).lower() for known in _METHODS):
-        raise ValueError(f"{source} has the unsupported quant_method {method!r}. {RUNS}")
-    for key in "transform_config", "rotation", "rotation_config", "spinquant_config", "adapter":
-        if settings.get(key):
-            raise ValueError(f"{source} has a {key}, which Tetrad does not apply; use a copy without one")
-
-
-def check_rounding(quantize: str | None, group_size: int | None) -> None:
-    if quantize is not None:
-        format_named(quantize, "quantize")
-    elif group_size is not None:
-        raise ValueError("group_size needs quantize=; a quantized checkpoint has its own")
-
-
-def read(module: Module, quantize: str | None, group_size: int | None) -> Projection:
-    for suffix in filter(module.has, _INPUT_SCALES):
-        module.refuse(suffix, "scales this matrix's input, which Tetrad does not do; use a copy without it")
+def read(module: Module, rounding: Rounding | None = None) -> Projection:
+    """`rounding` is for one that is not quantized."""
+    for suffix in filter(module.has, _INPUT_STEPS):
+        step = f"{_INPUT_STEPS[suffix]} this matrix's input"
+        module.refuse(suffix, f"{step}, which Tetrad does not do; use a copy without it")
     suffix = next(filter(module.has, _READERS), "weight")
     stored = _READERS[suffix](module) if suffix in _READERS else _read_weight(module)
     rows = len(stored) if isinstance(stored, Tensor) else stored.weight.shape[0]
     bias = module.tensor("bias", FLOATS, (rows,)) if module.has("bias") else None
     if bias is not None:
         module.check_finite("bias", bias)
-    own = slice(None)
-    if (half := module.half) is not None:
-        own = slice(half, None, 2) if module.interleaved else slice(half * rows // 2, (half + 1) * rows // 2)
+    own = module.own_rows(rows)
     if isinstance(stored, Tensor):
-        return Projection(
-            module, suffix, _pick(bias, own), _quantized(module, stored[own], quantize, group_size), suffix
-        )
-    if quantize is not None:
-        module.refuse(suffix, f"is already {stored.weight.format}, and is never requantized; leave quantize= out")
+        return Projection(module, suffix, _pick(bias, own), _quantized(module, stored[own], rounding), suffix)
     return Projection(module, suffix, bias, *stored).rows(own)
+
+
+def read_layer(modules: dict[str, list[Module]], rounding: Rounding | None) -> dict[str, list[Projection]]:
+    """By role. Experts that were left unquantized beside others take those others' groups and type of scales."""
+    every = [module for own in modules.values() for module in own]
+    found = {module: read(module) for module in every if rounding is None or not is_plain(module)}
+    like = next(iter(found.values()), None)
+    if like is not None and rounding is not None and len(found) < len(every):
+        if like.weight.format != rounding.format:
+            way_out = f"pass quantize={like.weight.format!r} for the others"
+            like.module.refuse(
+                like.suffix, f"is {like.weight.format}, and a layer's experts have one format; {way_out}"
+            )
+        own_groups = -1 if like.weight.scales.shape[-1] == 1 else like.weight.group_size
+        rounding = rounding._replace(group_size=rounding.group_size or own_groups)
+    for module in (each for each in every if each not in found):
+        found[module] = rounded = read(module, rounding)
+        if like is not None:
+            scales = rounded.weight.scales.to(like.weight.scales.dtype)
+            found[module] = replace(rounded, weight=replace(rounded.weight, scales=scales))
+    return {role: [found[module] for module in own] for role, own in modules.items()}
+
+
+def is_plain(module: Module) -> bool:
+    """Whether its matrix is stored as floats of 16 bits or more."""
+    if not module.has("weight") or module.checkpoint.block_type(module.name("weight")):
+        return False
+    return module.tensor("weight").dtype in FLOATS
 
 
 def _read_weight(module: Module) -> Stored | Tensor:
@@ -88,13 +92,12 @@ def _read_weight(module: Module) -> Stored | Tensor:
     return weight * module.number("scale") if module.has("scale") else weight
 
 
-def _quantized(module: Module, weight: Tensor, format: str | None, group_size: int | None) -> QuantizedWeight:
-    if format is None:
-        way_out = "pass quantize='int4', 'mxfp4' or 'nvfp4' to round it while loading"
-        mixed = ", or if other experts of its layer are quantized, use a copy in which all have 4 bits"
-        module.refuse("weight", f"is not quantized; {way_out}{mixed if module.settings else ''}")
+def _quantized(module: Module, weight: Tensor, rounding: Rounding | None) -> QuantizedWeight:
+    if rounding is None:
+        which = "quantize= with the other experts' format" if module.settings else "quantize='int4', 'mxfp4' or 'nvfp4'"
+        module.refuse("weight", f"is not quantized; pass {which} to round it while loading")
     module.check_finite("weight", weight)
     try:
-        return weights.quantize(weight, format, group_size)
+        return rounding.apply(weight)
     except ValueError as error:
         module.refuse("weight", f"cannot be quantized: {error}")

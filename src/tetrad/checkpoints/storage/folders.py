@@ -34,6 +34,10 @@ class FileVersion(NamedTuple):
         return FileVersion(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
 
+def is_visible(name: str) -> bool:
+    return not any(part.startswith(".") for part in name.split("/"))
+
+
 class Folder(ABC):
     """`chosen` is the file that the source names, if it names one."""
 
@@ -45,6 +49,10 @@ class Folder(ABC):
     @abstractmethod
     def names(self, suffix: str) -> list[str]:
         """Of the files that end so, sorted."""
+
+    @abstractmethod
+    def all_names(self) -> list[str]:
+        """Of its files at any depth, sorted, without hidden ones."""
 
     @abstractmethod
     def find(self, name: str) -> Path | None:
@@ -67,6 +75,10 @@ class LocalFolder(Folder):
 
     def names(self, suffix: str) -> list[str]:
         return sorted(path.name for path in self._path.glob(f"[!.]*{suffix}") if path.is_file())
+
+    def all_names(self) -> list[str]:
+        found = (path.relative_to(self._path).as_posix() for path in self._path.rglob("*") if path.is_file())
+        return sorted(filter(is_visible, found))
 
     def find(self, name: str) -> Path | None:
         return self._path / name if self.is_at_hand(name) else None

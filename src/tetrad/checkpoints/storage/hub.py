@@ -1,12 +1,13 @@
 """A repository on the Hugging Face Hub as a Folder. A file is fetched when it is first needed."""
 
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
 
-from tetrad.checkpoints.storage.folders import Folder, MissingFileError, UnansweredError
+from tetrad.checkpoints.storage.folders import Folder, MissingFileError, UnansweredError, is_visible
 
 
 class HubFolder(Folder):
@@ -27,7 +28,18 @@ class HubFolder(Folder):
                 raise UnansweredError(
                     f"the hub did not list the files of {self.source}; try again ({error})"
                 ) from error
-        inside = (PurePosixPath(name) for name in listed if name.endswith(suffix))
+        return self._inside(name for name in listed if name.endswith(suffix))
+
+    def all_names(self) -> list[str]:
+        """Only the hub knows them all. A cache may lack the tokenizer, so it serves only in offline mode."""
+        try:
+            listed = self._listed_in_cache() if huggingface_hub.constants.HF_HUB_OFFLINE else self._listed_by_hub()
+        except Exception as error:
+            raise UnansweredError(f"the hub did not list the files of {self.source}; try again ({error})") from error
+        return self._inside(filter(is_visible, listed))
+
+    def _inside(self, listed: Iterable[str]) -> list[str]:
+        inside = map(PurePosixPath, listed)
         return sorted(str(name.relative_to(self._subfolder)) for name in inside if name.is_relative_to(self._subfolder))
 
     def find(self, name: str) -> Path | None:

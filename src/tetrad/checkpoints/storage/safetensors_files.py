@@ -27,17 +27,18 @@ class Safetensors:
         choice = safetensors_choice.choose(folder, _read_config(config).get("transformers_weights"))
         whole = tuple((name, FileVersion.of(folder.require(name))) for name in choice.whole)
         self._listing = _Listing.of(whole, choice.index_file)
+        self.shard_of = self._listing.shard_of  # by tensor
         self.contents = _contents(config, self._side_configs() if self._listing.has_qweights else (), self._listing)
         self._opened: dict[str, tuple[dict[str, Entry], UntypedStorage]] = {}
 
     def shape(self, name: str) -> list[int]:
-        return list(self._locate(name, self._listing.shard_of[name])[0].shape)
+        return list(self._locate(name, self.shard_of[name])[0].shape)
 
     def block_type(self, name: str) -> None:
         return None
 
     def tensor(self, name: str, index: int | None = None) -> Tensor:
-        shard = self._listing.shard_of[name]
+        shard = self.shard_of[name]
         entry, file = self._locate(name, shard)
         for other in self._listing.repeated_in.get(name, ()):
             twin, twin_file = self._locate(name, other)

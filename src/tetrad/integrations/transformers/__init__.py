@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from tetrad.formats.rounding import Rounding
+
 
 def from_pretrained(
     source: str | os.PathLike[str],
@@ -14,6 +16,7 @@ def from_pretrained(
     dtype: torch.dtype | str | None = None,
     quantize: str | None = None,
     group_size: int | None = None,
+    search: bool = False,
     input_format: str | None = None,
     batch_invariant: bool = False,
     **options: Any,
@@ -24,7 +27,7 @@ def from_pretrained(
         source: a folder or a Hugging Face Hub id, with safetensors files.
         device: by default the current GPU, or else the CPU. For several GPUs, pass `device_map` instead.
         dtype: torch.bfloat16 or torch.float16. By default the checkpoint's, or torch.bfloat16 if it has neither.
-        quantize, group_size: for experts that are not quantized, the arguments of `tetrad.quantize`.
+        quantize, group_size, search: for experts that are not quantized, the arguments of `tetrad.quantize`.
         input_format, batch_invariant: as for `Experts` and `linear`. The rest of the model is not affected.
         options: passed to transformers, such as `attn_implementation`, `device_map`, `revision` or a config's field.
     """
@@ -33,4 +36,4 @@ def from_pretrained(
     from tetrad.integrations.transformers import loading
 
     modes = {"input_format": input_format, "batch_invariant": batch_invariant}
-    return loading.load(source, device, dtype, quantize, group_size, modes, options)
+    return loading.load(source, device, dtype, Rounding.asked_for(quantize, group_size, search), modes, options)

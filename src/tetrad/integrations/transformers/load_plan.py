@@ -1,6 +1,8 @@
 """Which of a checkpoint's tensors Tetrad packs, for which modules, and which are left to transformers."""
 
+import contextlib
 import functools
+import itertools
 import re
 import warnings
 from collections import defaultdict
@@ -14,11 +16,13 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from tetrad.checkpoints import architectures, shares
 from tetrad.checkpoints import names as tensor_names
-from tetrad.checkpoints.readers import projections, wide
+from tetrad.checkpoints.readers import methods, projections, wide
 from tetrad.checkpoints.readers.module import Module
 from tetrad.checkpoints.storage import Checkpoint
-from tetrad.formats import weight as weights
+from tetrad.checkpoints.writer.tensors import Place
+from tetrad.formats.rounding import Rounding
 from tetrad.integrations.transformers import stock
+from tetrad.integrations.transformers.saving import Origins
 from tetrad.specs.dtypes import FLOATS
 
 _QUANTIZED_EXPERTS = re.compile(r"[._](weight_packed|qweight|blocks|scales?|scale_inv)$")
@@ -40,15 +44,15 @@ class LoadPlan:
         model: Any,
         key_mapping: dict[str, str] | None,
         dtype: torch.dtype,
-        quantize: str | None,
-        group_size: int | None,
+        rounding: Rounding | None,
     ) -> None:
-        self._checkpoint, self._model = checkpoint, model
+        self._checkpoint, self._model, self._rounding = checkpoint, model, rounding
         self._conversions = get_model_conversion_mapping(model, key_mapping)
         self._state = model.state_dict()
         self.experts: dict[str, Callable[[], dict[str, Any]]] = {}
+        self._places: dict[str, dict[str, list[Place]]] = {}
         self.linears: dict[str, Module] = {}
-        projections.check_settings(checkpoint)
+        methods.check(checkpoint)
         modules = {name: module for name, module in model.named_modules() if stock.is_experts(module)}
         if not modules:
             raise ValueError(f"{type(model).__name__} has no routed experts that use transformers' experts interface")
@@ -56,24 +60,35 @@ class LoadPlan:
         self.tensors = {name: checkpoint.tensor(name) for name in checkpoint.contents.names if name not in packed}
         self._find_linears(dtype)
         plain = [name for name in modules if name not in self.experts]
-        self.to_quantize = plain if quantize else []
-        if quantize and not plain:
+        self.to_quantize = plain if rounding else []
+        if rounding and not plain and not tensor_names.has_experts_with_and_without_scales(checkpoint.contents):
             raise ValueError(f"{checkpoint.source} is already quantized, and is never requantized; leave quantize= out")
-        if not quantize and not self.experts:
+        if not rounding and not self.experts:
             raise ValueError(
                 f"the experts of {checkpoint.source} are not quantized; "
                 "pass quantize='int4', 'mxfp4' or 'nvfp4' to round them while loading"
             )
-        if plain and not quantize:
+        if plain and not rounding:
             _warn(
                 plain, "are not quantized in the checkpoint, and keep transformers' kernels; quantize= packs them too"
             )
-        for name in self.to_quantize:
-            for k in stock.sizes(modules[name])[1:]:
-                try:
-                    weights.quantize(torch.zeros(1, k), str(quantize), group_size)
-                except ValueError as error:
-                    raise ValueError(f"{name} cannot be quantized: {error}") from error
+        if rounding:
+            for name in plain:
+                _check_groups(name, modules[name], rounding)
+
+    def origins(self) -> Origins:
+        """Experts whose names only transformers knows are saved under the model's."""
+        experts = dict(self._places)
+        for name in (name for name in self.to_quantize if name not in experts):
+            module = self._model.get_submodule(name)
+            stacks = dict.fromkeys(("gate", "up") if module.has_gate else ("up",), stock.matrices(module)[0])
+            experts[name] = {
+                role: [Place(f"{name}.{stack}", expert) for expert in range(stock.sizes(module)[0])]
+                for role, stack in (stacks | {"down": "down_proj"}).items()
+            }
+        experts = {name: experts[name] for name in (*self.experts, *self.to_quantize)}
+        linears = {name: module.prefix for name, module in self.linears.items()}
+        return Origins(experts, linears, architectures.model_types(self._checkpoint.contents))
 
     def _renamed(self, name: str) -> tuple[str, bool]:
         """transformers' name for a tensor, and whether it would also rearrange its values."""
@@ -95,22 +110,47 @@ class LoadPlan:
         for layer, in_layer in tensor_names.by_layer(contents).items():
             for found in in_layer.tensors:
                 groups[re.sub(r"(\d+\.)?\w+$", "", found.prefix), layer][found.name] = found
-        groups_in = {key: names for key, names in groups.items() if any(map(_QUANTIZED_EXPERTS.search, names))}
-        for (_, layer), names in groups_in.items():
-            block, start = self._block(self._renamed(next(iter(names)))[0]), 0
-            own = {name: module for name, module in modules.items() if self._block(name) == block}
-            if not own:  # a layer that this class leaves out, such as a multi-token prediction head
-                continue
-            architecture = architectures.identify(contents, names)
-            sources = tensor_names.find_projections(self._checkpoint, layer, list(names.values()), architecture)
-            if len(sources["up"]) != (count := sum(stock.sizes(module)[0] for module in own.values())):
-                raise ValueError(
-                    f"the model has {count} experts in {block[:-1]}, but the checkpoint has {len(sources['up'])}"
-                )
-            for name, module in own.items():  # several, in a model that has experts for text and for vision
-                chosen = slice(start, start := start + stock.sizes(module)[0])
-                self.experts[name] = functools.partial(_read, {role: each[chosen] for role, each in sources.items()})
-        return {name for names in groups_in.values() for name in names}
+        packed: set[str] = set()
+        for (_, layer), names in groups.items():
+            if any(map(_QUANTIZED_EXPERTS.search, names)):
+                packed |= names.keys()
+                for name, sources in self._sources(modules, layer, names).items():
+                    self._check_is_quantized(sources)
+                    self.experts[name] = functools.partial(_read, sources, self._rounding)
+            elif self._rounding:
+                with contextlib.suppress(ValueError):  # transformers reads these, and their names serve only to save
+                    self._sources(modules, layer, names)
+        return packed
+
+    def _sources(
+        self, modules: dict[str, Any], layer: int, names: dict[str, tensor_names.Found]
+    ) -> dict[str, dict[str, list[Module]]]:
+        """By module, role and expert. A model that has experts for text and for vision has two modules in a layer."""
+        block = self._block(self._renamed(next(iter(names)))[0])
+        own = {name: module for name, module in modules.items() if self._block(name) == block}
+        if not own:  # a layer that this class leaves out, such as a multi-token prediction head
+            return {}
+        architecture = architectures.identify(self._checkpoint.contents, names)
+        has_gate = next(iter(own.values())).has_gate
+        sources = tensor_names.find_projections(self._checkpoint, layer, list(names.values()), architecture, has_gate)
+        if len(sources["up"]) != (count := sum(stock.sizes(module)[0] for module in own.values())):
+            raise ValueError(
+                f"the model has {count} experts in {block[:-1]}, but the checkpoint has {len(sources['up'])}"
+            )
+        by_module, start = {}, 0
+        for name, module in own.items():
+            chosen = slice(start, start := start + stock.sizes(module)[0])
+            by_module[name] = {role: each[chosen] for role, each in sources.items()}
+            self._places[name] = {
+                role: [Place(each.prefix, each.index) for each in every] for role, every in by_module[name].items()
+            }
+        return by_module
+
+    def _check_is_quantized(self, sources: dict[str, list[Module]]) -> None:
+        """Or is to be rounded. Reading a plain matrix without `quantize` raises."""
+        for module in itertools.chain(*sources.values()) if self._rounding is None else ():
+            if projections.is_plain(module):
+                projections.read(module)
 
     def _find_linears(self, dtype: torch.dtype) -> None:
         by_module = defaultdict(list)
@@ -136,7 +176,7 @@ class LoadPlan:
                 self.linears[target.rpartition(".")[0]] = module
                 continue
             else:
-                read = projections.read(module, None, None)
+                read = projections.read(module)
                 values = read.weight.dequantize(dtype)
                 self.tensors[f"{prefix}.weight"] = values if read.order is None else values[:, read.order.argsort()]
                 expanded.append(prefix)
@@ -148,9 +188,16 @@ class LoadPlan:
             _warn(expanded, f"are not plain linear layers in transformers, so they are held as {dtype}, not packed")
 
 
-def _read(sources: dict[str, list[Module]]) -> dict[str, Any]:
-    read = {role: [projections.read(each, None, None) for each in own] for role, own in sources.items()}
-    return shares.assemble(read, (0, 1))
+def _check_groups(name: str, module: nn.Module, rounding: Rounding) -> None:
+    try:
+        for k in stock.sizes(module)[1:]:
+            rounding.group_for(k)
+    except ValueError as error:
+        raise ValueError(f"{name} cannot be quantized: {error}") from error
+
+
+def _read(sources: dict[str, list[Module]], rounding: Rounding | None) -> dict[str, Any]:
+    return shares.assemble(projections.read_layer(sources, rounding), (0, 1))
 
 
 def _warn(names: list[str], what: str) -> None:

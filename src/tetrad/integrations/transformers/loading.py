@@ -1,6 +1,7 @@
 """Choosing the model's class, and having transformers build it around the packed layers."""
 
 import copy
+import functools
 import os
 from typing import Any
 
@@ -9,11 +10,11 @@ import transformers
 from packaging.version import Version
 
 from tetrad.checkpoints import names
-from tetrad.checkpoints.readers import projections
 from tetrad.checkpoints.storage import Checkpoint, Safetensors, open_checkpoint
 from tetrad.checkpoints.storage.folders import Folder, UnansweredError
 from tetrad.formats import catalog, inputs
-from tetrad.integrations.transformers import quantizer, routing
+from tetrad.formats.rounding import Rounding
+from tetrad.integrations.transformers import quantizer, routing, saving
 from tetrad.integrations.transformers.load_plan import LoadPlan
 from tetrad.specs.chips import default_device
 from tetrad.specs.dtypes import check_dtype
@@ -30,8 +31,7 @@ def load(
     source: str | os.PathLike[str],
     device: torch.device | str | int | None,
     dtype: Any,
-    quantize: str | None,
-    group_size: int | None,
+    rounding: Rounding | None,
     modes: dict[str, Any],
     options: dict[str, Any],
 ) -> Any:
@@ -42,10 +42,9 @@ def load(
     mapped = options.get("device_map") is not None
     if mapped and device is not None:
         raise ValueError("pass device or device_map, not both")
-    projections.check_rounding(quantize, group_size)
     input_kind = inputs.kind_named(modes["input_format"])
-    if quantize is not None:
-        catalog.check_meets(input_kind, catalog.format_named(quantize), "quantize")
+    if rounding is not None:
+        catalog.check_meets(input_kind, catalog.format_named(rounding.format), "quantize")
     dtype = options.pop("torch_dtype", None) or dtype
     dtype = None if dtype == "auto" else getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     check_dtype(dtype)
@@ -63,11 +62,11 @@ def load(
     model_class = _model_class(config)
     with torch.device("meta"):
         skeleton = model_class._from_config(copy.deepcopy(config), dtype=dtype)
-    plan = LoadPlan(checkpoint, skeleton, options.get("key_mapping"), dtype, quantize, group_size)
+    plan = LoadPlan(checkpoint, skeleton, options.get("key_mapping"), dtype, rounding)
 
     job = quantizer.Job(plan, device, dtype, modes)
     options["generation_config"] = options.get("generation_config") or _generation_config(checkpoint.folder)
-    options |= {"quantization_config": quantizer.TetradConfig(quantize, group_size), "output_loading_info": True}
+    options |= {"quantization_config": quantizer.TetradConfig(*rounding or ()), "output_loading_info": True}
     token = quantizer.current.set(job)
     try:
         model, report = model_class.from_pretrained(
@@ -87,6 +86,8 @@ def load(
     model.name_or_path = model.config.name_or_path = source
     model.requires_grad_(False).eval()
     routing.install(model, [*plan.experts, *plan.to_quantize], dtype)
+    model.save_pretrained = functools.partial(saving.save_pretrained, model, plan.origins())
+    model.num_parameters = functools.partial(saving.num_parameters, model)
     return (model, report) if wants_report else model
 
 

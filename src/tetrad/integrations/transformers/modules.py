@@ -8,11 +8,14 @@ from torch import Tensor, nn
 
 from tetrad.api import gemms
 from tetrad.api.arguments import check_fp16
-from tetrad.api.experts import Experts
+from tetrad.api.experts import Experts, packed_layer_of
+from tetrad.api.layer_weights import unpack_layer
 from tetrad.api.packed_module import PackedModule
 from tetrad.formats.weight import QuantizedWeight
 from tetrad.integrations.transformers import stock
 from tetrad.packing.weight import PackedWeight, pack
+
+Unpacked = dict[str, tuple[QuantizedWeight, Tensor | None]]  # by role: the stack and its biases
 
 _BLOCK_M = 8  # any value gives the same tiles
 
@@ -48,6 +51,8 @@ class PackedLinear(_Matrices):
     """With `order`, the matrix's column c meets x[..., order[c]]."""
 
     order: Tensor | None
+    has_bias: bool  # these two are the stock module's
+    packed_parameters: int
 
     def __init__(
         self,
@@ -81,6 +86,9 @@ class PackedLinear(_Matrices):
 
 
 class PackedExperts(nn.Module):
+    has_bias: bool
+    packed_parameters: int
+
     def __init__(self, experts: Experts, dtype: torch.dtype) -> None:
         super().__init__()
         self.experts, self.num_experts, self._dtype = experts, experts.num_experts, dtype
@@ -89,11 +97,20 @@ class PackedExperts(nn.Module):
         y: Tensor = self.experts(hidden_states.to(self._dtype), top_k_index, top_k_weights)
         return y.to(hidden_states.dtype)
 
+    @property
+    def input_columns(self) -> Tensor | None:
+        return self.experts.input_columns
+
+    def unpack(self) -> Unpacked:
+        return unpack_layer(packed_layer_of(self.experts))
+
 
 class UnfusedExperts(PackedModule):
     """Tetrad's GEMMs around the model's own code, for an activation or a norm that `Experts` does not have."""
 
     input_columns: Tensor | None
+    has_bias: bool
+    packed_parameters: int
 
     def __init__(
         self, original: Any, arguments: dict[str, Any], device: torch.device, dtype: torch.dtype, modes: dict[str, Any]
@@ -127,3 +144,7 @@ class UnfusedExperts(PackedModule):
         live = experts.view_as(top_k_index) == top_k_index  # other rows were never written
         weighted = y.unflatten(0, live.shape) * top_k_weights.float()[..., None]
         return torch.where(live[..., None], weighted, 0).sum(1).to(hidden_states.dtype)
+
+    def unpack(self) -> Unpacked:
+        matrices: Any = self.matrices
+        return {role: (each.packed.unpack(), each.bias) for role, each in matrices.items()}

@@ -1,5 +1,6 @@
 """Tetrad's part in transformers' loader: it keeps dense experts from being allocated, and then puts packed ones in."""
 
+import dataclasses
 import re
 import warnings
 from collections import defaultdict
@@ -16,7 +17,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from tetrad.api.experts import Experts
 from tetrad.checkpoints import shares
 from tetrad.checkpoints.readers import projections
-from tetrad.formats.weight import QuantizedWeight, quantize
+from tetrad.checkpoints.writer.matrices import storable
+from tetrad.formats.rounding import Rounding
+from tetrad.formats.weight import QuantizedWeight
 from tetrad.integrations.transformers import stock
 from tetrad.integrations.transformers.load_plan import LoadPlan
 from tetrad.integrations.transformers.modules import PackedExperts, PackedLinear, UnfusedExperts
@@ -46,7 +49,7 @@ class Job:
             module.register_buffer(_RESERVED, torch.empty(size, dtype=torch.uint8, device="meta"))
         model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), _RESERVED}
 
-    def round(self, model: Any, name: str, stack: Tensor, format: str, group_size: int | None) -> None:
+    def round(self, model: Any, name: str, stack: Tensor, rounding: Rounding) -> None:
         owner, _, parameter = name.rpartition(".")
         module = model.get_submodule(owner)
         if stack.shape != (shape := getattr(module, parameter).shape):
@@ -54,10 +57,13 @@ class Job:
         for role, values in stock.split(module, parameter, stack).items():
             parts = values.split(max(_CHUNK_VALUES // values[0].numel(), 1))
             try:
-                rounded = [quantize(part.to(self.device or stack.device), format, group_size) for part in parts]
+                rounded = [rounding.apply(part.to(self.device or stack.device)) for part in parts]
             except ValueError as error:
                 raise ValueError(f"{name} cannot be quantized: {error}") from error
-            self.rounded[owner][role] = shares.joined(rounded, torch.cat)
+            whole = shares.joined(rounded, torch.cat)
+            if whole.global_scale is not None:  # so that a saved copy gives the same bits
+                whole = dataclasses.replace(whole, global_scale=storable(whole.global_scale))
+            self.rounded[owner][role] = whole
         _hollow(module, parameter)
 
     def install(self, model: Any) -> None:
@@ -69,10 +75,12 @@ class Job:
             device = self.device or (self.rounded[name]["up"] if reserved is None else reserved).device
             del reserved
             try:
-                packed = (self._linear if name in self.plan.linears else self._experts)(name, module, device)
+                packed: Any = (self._linear if name in self.plan.linears else self._experts)(name, module, device)
             except ValueError as error:
                 raise ValueError(f"cannot pack {name}: {error}") from error
             model.set_submodule(name, packed)
+            packed.has_bias = module.bias is not None if name in self.plan.linears else module.has_bias
+            packed.packed_parameters = _packed_parameters(module)
             if isinstance(packed, UnfusedExperts):
                 unfused.append(type(module).__name__)
         if unfused:
@@ -84,7 +92,7 @@ class Job:
             )
 
     def _linear(self, name: str, module: Any, device: torch.device) -> nn.Module:
-        read = projections.read(self.plan.linears[name], None, None)
+        read = projections.read(self.plan.linears[name])
         _check_fit(read.weight, module.weight.shape, read.bias, module.bias is not None)
         return PackedLinear(read.weight, read.bias, read.order, device, self.dtype, self.modes)
 
@@ -99,6 +107,7 @@ class Job:
             for parameter in stock.matrices(module) if module.has_bias else ():
                 biases = stock.split(module, parameter, getattr(module, f"{parameter}_bias").data)
                 arguments |= {f"{role}_bias": bias for role, bias in biases.items()}
+                _hollow(module, f"{parameter}_bias")
         if (formula := stock.activation_options(module)) is None:
             return UnfusedExperts(module, arguments, device, self.dtype, self.modes)
         experts = Experts(**arguments, **formula, **self.modes, device=device, dtype=self.dtype)
@@ -113,6 +122,12 @@ def _hollow(module: nn.Module, name: str) -> int:
     return int(parameter.numel())
 
 
+def _packed_parameters(stock_module: nn.Module) -> int:
+    """How many values the parameters had that were made hollow."""
+    hollow = [each for each in vars(stock_module).values() if isinstance(each, Tensor) and each.is_meta]
+    return sum(each.numel() for each in hollow)
+
+
 def _check_fit(w: QuantizedWeight, shape: tuple[int, ...], bias: Tensor | None, has_bias: bool) -> None:
     if w.shape != shape:
         raise ValueError(f"the checkpoint has the shape {list(w.shape)}, but the model's config gives {list(shape)}")
@@ -125,8 +140,10 @@ current: ContextVar[Job] = ContextVar("job")  # transformers copies and prints a
 
 @register_quantization_config("tetrad")
 class TetradConfig(QuantizationConfigMixin):
-    def __init__(self, format: str | None = None, group_size: int | None = None, **_: Any) -> None:
-        self.quant_method, self.format, self.group_size = "tetrad", format, group_size
+    def __init__(
+        self, format: str | None = None, group_size: int | None = None, search: bool = False, **_: Any
+    ) -> None:
+        self.quant_method, self.format, self.group_size, self.search = "tetrad", format, group_size, search
 
 
 class _Round(ConversionOps):
@@ -136,11 +153,11 @@ class _Round(ConversionOps):
         self.config = config
 
     def convert(self, input_dict: dict[str, Any], model: Any, missing_keys: set[str], **_: Any) -> dict[str, Tensor]:
-        job = current.get()
+        job, config = current.get(), self.config
         for name, value in input_dict.items():
             try:
                 stack = value[0] if isinstance(value, list) else value
-                job.round(model, name, stack, str(self.config.format), self.config.group_size)
+                job.round(model, name, stack, Rounding(str(config.format), config.group_size, config.search))
             except ValueError as error:
                 job.error = job.error or error
                 raise
@@ -154,7 +171,7 @@ class TetradQuantizer(HfQuantizer):
     is_compileable = True
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
-        """The packed order is private."""
+        """The class's own save_pretrained would leave the packed weights out. saving.py has the model's."""
         return False
 
     def validate_environment(self, device_map: Any = None, **_: Any) -> None:
