@@ -31,7 +31,7 @@ SIZES = {
 }
 # Each of these is refused, for the reason that the pattern matches.
 REFUSED = {"ergo": "normalize", "muse_spark": "normalize"}
-# Their experts are not named or not shaped as any that load_experts finds, so it says that there are none.
+# Their classes have another interface. test_saved_names.py has these models.
 NOT_FOUND = "dbrx", "jetmoe", "nllb_moe", "switch_transformers"
 
 

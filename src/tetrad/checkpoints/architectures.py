@@ -52,6 +52,7 @@ _TABLE = {
     "llama4": Architecture(
         caveat="multiplies an expert's input by its router weight, not its output. Scale x, and pass weights of 1"
     ),
+    "jetmoe": Architecture(caveat="adds a bias to the sum of its experts. The layer does not, so add `mlp.bias`"),
     "longcat_flash": Architecture(
         caveat="also routes to experts that return their input. The layer skips those ids, so add their share"
     ),

@@ -23,6 +23,22 @@ _EXPERT_TENSOR = re.compile(
     r"(?:(?:.+\.)?experts\.(?:(?P<expert>\d+)\.)?|block_sparse_moe\.(?=\w+_linear)|moe\.(?=\w+_proj)|(?=ffn_\w+_exps))"
     rf"(?P<projection>{'|'.join(PROJECTIONS)}))(?:[._].+)?"
 )
+# Stacks whose names mean that only in one model
+_OWN_STACKS = architectures.by_key(
+    {
+        "aria": {"mlp.experts.fc1": "gate_up", "mlp.experts.fc2": "down"},
+        "inkling inkling2 inkling2_loop": {"mlp.experts.w13": "gate_up"},
+        "jetmoe": {"mlp.input_linear": "gate_up", "mlp.output_linear": "down"},
+    }
+)
+_ALTERNATING_STACK = ".w13"
+_WHY_NOT_READ = architectures.by_key(
+    {
+        "dbrx": "has the rows of all its experts in one matrix; use a copy with tensors for each expert",
+        "ergo": "normalizes each expert's result, which `Experts` cannot; use from_pretrained",
+        "nllb_moe switch_transformers": "has experts in both its encoder and its decoder, and Tetrad reads decoders",
+    }
+)
 _NORM_OR_LEARNED_ACTIVATION = re.compile(rf"{_IN_LAYER}(?:.+\.)?experts\.(?:\d+\.)?(?:\w*norm|act_fn|activation).*")
 _EXPERT_COUNTS = "n_routed_experts", "num_experts", "num_local_experts"
 
@@ -46,19 +62,24 @@ _Prefixes = dict[str, dict[int | None, str]]  # by projection and expert
 @functools.lru_cache(REMEMBERED_CHECKPOINTS)
 def by_layer(contents: Contents) -> dict[int, LayerNames]:
     layers: defaultdict[int, LayerNames] = defaultdict(lambda: LayerNames([], [], []))
+    own_stacks = next(iter(architectures.entries_for(contents, _OWN_STACKS)), {})
     for name in contents.names:
         if len(name) > MAX_NAME_LENGTH:
             raise ValueError(f"the name of the tensor {name[:80]}... is over the limit of {MAX_NAME_LENGTH} characters")
         if "mtp" in name.split("."):  # a multi-token prediction head numbers its own layers
             continue
-        if match := _EXPERT_TENSOR.fullmatch(name):
+        if (match := _EXPERT_TENSOR.fullmatch(name)) and ".self_attention." not in name:  # JetMoE's has experts too
             expert = int(match["expert"]) if match["expert"] else None
             found = Found(PROJECTIONS[match["projection"]], expert, match["prefix"], name)
             layers[int(match["layer"])].tensors.append(found)
         elif match := _NORM_OR_LEARNED_ACTIVATION.fullmatch(name):
             layers[int(match["layer"])].others.append(name)
         elif match := re.match(_IN_LAYER, name):
-            layers[int(match["layer"])].rest.append(name)
+            in_layer, own = layers[int(match["layer"])], name[match.end() :]
+            if stack := next((each for each in own_stacks if own.startswith((f"{each}.", f"{each}_"))), None):
+                in_layer.tensors.append(Found(own_stacks[stack], None, match[0] + stack, name))
+            else:
+                in_layer.rest.append(name)
     return {layer: names for layer, names in sorted(layers.items()) if names.tensors}
 
 
@@ -72,6 +93,8 @@ def has_experts_with_and_without_scales(contents: Contents) -> bool:
 def expert_layers(checkpoint: Checkpoint) -> list[int]:
     if layers := list(by_layer(checkpoint.contents)):
         return layers
+    for cause in architectures.entries_for(checkpoint.contents, _WHY_NOT_READ):
+        raise ValueError(f"{architectures.model_name(checkpoint)} {cause}")
     raise ValueError(
         f"{checkpoint.source} has no routed experts: no tensor is named like layers.L.mlp.experts.E.up_proj"
     )
@@ -113,7 +136,8 @@ def find_projections(
         for stored, half in (projection, None), ("gate_up", {"gate": 0, "up": 1}.get(projection)):
             for key, index in (expert, None), (None, expert):
                 if (prefix := prefixes.get(stored, {}).get(key)) and (stored == projection or half is not None):
-                    alternate = architecture.interleaved or f"{prefix}_blocks" in checkpoint.contents.names
+                    alternate = architecture.interleaved or prefix.endswith(_ALTERNATING_STACK)
+                    alternate |= f"{prefix}_blocks" in checkpoint.contents.names
                     return Module(checkpoint, prefix, index, half, alternate, transposed)
         known = next(iter(prefixes.get(projection, next(iter(prefixes.values()))).values()))
         like = re.sub(r"experts\.\d+\.", f"experts.{expert}.", known)
@@ -144,6 +168,7 @@ def _count_experts(checkpoint: Checkpoint, tensors: list[Found]) -> int:
 def _is_transposed(checkpoint: Checkpoint, prefixes: _Prefixes) -> bool:
     """Some models stack gate_up as [E, H, 2 * I] and down as [E, I, H]. ModelOpt halves the H and the I."""
     stacks = [prefixes.get(projection, {}).get(None) for projection in ("gate_up", "down")]
+    stacks = [f"{name}.weight" if name and name.endswith((".fc1", ".fc2")) else name for name in stacks]  # Aria's
     first, second = (
         checkpoint.shape(name)[1:] if name and name in checkpoint.contents.names else [] for name in stacks
     )
