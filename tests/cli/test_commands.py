@@ -66,6 +66,14 @@ def test_bench_on_checkpoints(sample_checkpoint, capsys):
     assert "cases passed" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("of_a_checkpoint", [False, True])
+def test_bench_at_the_token_counts_asked_for(tmp_path, of_a_checkpoint):
+    source = [str(writers.save(tmp_path, *writers.checkpoint(samples.layer_weights(4, 64, 64))))] * of_a_checkpoint
+    assert cli.main(["bench", *source, "--burst", "--tokens", "3, 1,3", "--json", str(tmp_path / "rows.json")]) == 0
+    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert [row["case"].partition(" layer, ")[2] for row in rows] == ["3 tokens", "1 token"]
+
+
 def test_bench_on_one_rank_of_a_checkpoint(tmp_path, capsys):
     writers.save(tmp_path, *writers.checkpoint(samples.layer_weights(4, 128, 128)))
     assert cli.main(["bench", str(tmp_path), "--ep", "2", "--tp", "2", "--burst"]) == 0
@@ -78,6 +86,8 @@ def test_bench_on_one_rank_of_a_checkpoint(tmp_path, capsys):
         ("bench /no/such/folder", "neither a folder nor a hub id"),
         ("bench --layer 3", "need a checkpoint"),
         ("bench folder --suite gemm", "cannot be combined"),
+        ("bench --suite gemm --tokens 1", "cannot be combined"),
+        *((f"bench --tokens={text}", "--tokens must be") for text in ("", "0", "1,,2", "-1", "1.5", "many", "65537")),
         ("bench --only nothing", "matches no case"),
         ("bench --json /no/such/folder/rows.json", "--json"),
         ("bench --suite gemm --input-format nvfp4", "cannot be combined"),

@@ -33,6 +33,7 @@ from tetrad.specs.version import VERSION
 
 HELP = "check and time a layer on this machine"
 _SUITES = [*cases.SUITES, "costs", "quantizing"]
+_MAX_TOKENS = 1 << 16  # each row is also computed in float64
 _Job = tuple[Callable[[], Model], list[cases.Case]]
 
 
@@ -52,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=[*_SUITES, "all"],
         help="the cases of the docs' tables, for a GPU; may be repeated",
     )
+    parser.add_argument("--tokens", metavar="N,N,...", help="time the whole layer at these token counts, and no more")
     parser.add_argument("--only", metavar="TEXT", default="", help="only the cases whose name holds TEXT")
     parser.add_argument("--against", choices=["humming"], help="also time humming-kernels")
     parser.add_argument("--burst", action="store_true", help="short runs, which stay under a GPU's power limit")
@@ -68,7 +70,11 @@ def _run(args: argparse.Namespace) -> None:
     target, method = Target.of(device), timing.BURST if args.burst or device.type == "cpu" else timing.SUSTAINED
     suites = _SUITES if "all" in (args.suite or []) else list(dict.fromkeys(args.suite or []))
     _check(args, suites, device)
-    jobs = _checkpoint_jobs(args, device) if args.checkpoint else _seeded_jobs(suites, args.input_format, device)
+    tokens = _token_counts(args.tokens)
+    if args.checkpoint:
+        jobs = _checkpoint_jobs(args, tokens, device)
+    else:
+        jobs = _seeded_jobs(suites, args.input_format, tokens, device)
     jobs = [(make, kept) for make, listed in jobs if (kept := [case for case in listed if args.only in case.label])]
     if not jobs and set(suites) <= set(cases.SUITES):
         raise ValueError(f"--only {args.only!r} matches no case")
@@ -128,8 +134,9 @@ def _is_stream(path: Path) -> bool:
 
 
 def _check(args: argparse.Namespace, suites: list[str], device: torch.device) -> None:
-    if suites and (args.checkpoint or args.input_format):
-        raise ValueError("--suite has its own cases, so it cannot be combined with a checkpoint or --input-format")
+    if suites and (args.checkpoint or args.input_format or args.tokens is not None):
+        others = "a checkpoint, --input-format or --tokens"
+        raise ValueError(f"--suite has its own cases, so it cannot be combined with {others}")
     of_a_checkpoint = args.layer, args.quantize, args.activation, args.limit
     if not args.checkpoint and (args.ep != 1 or args.tp != 1 or any(each is not None for each in of_a_checkpoint)):
         raise ValueError("--layer, --ep, --tp, --quantize, --activation and --limit need a checkpoint")
@@ -147,21 +154,33 @@ def _check(args: argparse.Namespace, suites: list[str], device: torch.device) ->
         raise ValueError(f"--json {args.json} must name a file in a folder that exists and can be written")
 
 
-def _seeded_jobs(suites: list[str], input_format: str | None, device: torch.device) -> list[_Job]:
+def _token_counts(text: str | None) -> list[int]:
+    if text is None:
+        return []
+    if not all(each.strip().isdecimal() and 0 < int(each) <= _MAX_TOKENS for each in text.split(",")):
+        raise ValueError(f"--tokens must be numbers from 1 to {_MAX_TOKENS} with commas between them, got {text!r}")
+    return list(dict.fromkeys(map(int, text.split(","))))
+
+
+def _cases(shape: cases.Shape, tokens: list[int], device: torch.device) -> list[cases.Case]:
+    return [cases.Case(shape, "layer", count) for count in tokens] or cases.quick(shape, device.type == "cuda")
+
+
+def _seeded_jobs(suites: list[str], input_format: str | None, tokens: list[int], device: torch.device) -> list[_Job]:
     """By default INT4, and then each format in which the chip multiplies FP4 by FP4."""
     on_gpu, native = device.type == "cuda", chip(Target.of(device).arch).fp4_formats
     base = cases.EP8 if on_gpu else cases.SMALL
     shapes = [base, *(cases.in_fp4(base, format) for format in native)]
     if input_format:
         shapes = [cases.in_fp8(base) if input_format == inputs.FP8_INPUT.name else cases.in_fp4(base, input_format)]
-    quick = [case for shape in shapes for case in cases.quick(shape, on_gpu)]
+    quick = [case for shape in shapes for case in _cases(shape, tokens, device)]
     by_shape: dict[cases.Shape, list[cases.Case]] = {}
     for case in dict.fromkeys(case for suite in suites for case in cases.SUITES.get(suite, [])) if suites else quick:
         by_shape.setdefault(case.shape, []).append(case)
     return [(functools.partial(random_model, shape, device), listed) for shape, listed in by_shape.items()]
 
 
-def _checkpoint_jobs(args: argparse.Namespace, device: torch.device) -> list[_Job]:
+def _checkpoint_jobs(args: argparse.Namespace, tokens: list[int], device: torch.device) -> list[_Job]:
     checkpoint = open_checkpoint(args.checkpoint)
     layer = names.expert_layers(checkpoint)[0] if args.layer is None else args.layer
     rounding = Rounding(args.quantize) if args.quantize else None
@@ -176,7 +195,7 @@ def _checkpoint_jobs(args: argparse.Namespace, device: torch.device) -> list[_Jo
     )
     catalog.check_meets(shape.input_kind, format_of(up), "the checkpoint")
     model = Model(shape, gate, up, down, options)
-    return [(lambda: model, cases.quick(shape, device.type == "cuda"))]
+    return [(lambda: model, _cases(shape, tokens, device))]
 
 
 def _line(row: Row, width: int) -> str:
