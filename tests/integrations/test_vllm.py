@@ -8,11 +8,14 @@ import sys
 import pytest
 import torch
 
+import tetrad
+
 from support import writers
 from support.in_vllm import Ranks
 
 FIVE = ["int4", "gpt_oss", "modelopt", "gptq", "awq"]
 OTHERS = ["int4_zeros", "int4_channel", "ct_mxfp4", "ct_nvfp4", "mxfp4", "modelopt_mixed", "gptq_v2_channel"]
+ONE_RANK_ONLY = ["auto_round", "auto_round_awq", "auto_round_mxfp4", "wna16"]  # other names for the same tensors
 MODELS = ["qwen3", "gpt_oss"]
 
 
@@ -46,11 +49,11 @@ def test_a_mistyped_switch_is_refused(monkeypatch):
     import tetrad_vllm
 
     monkeypatch.setenv("TETRAD_VLLM", "ture")
-    with pytest.raises(ValueError, match="TETRAD_VLLM must be 0, 1 or force, got 'ture'"):
+    with pytest.raises(ValueError, match="TETRAD_VLLM must be 0, auto, 1 or force, got 'ture'"):
         tetrad_vllm.register()
 
 
-@pytest.mark.parametrize("format", FIVE + OTHERS)
+@pytest.mark.parametrize("format", FIVE + OTHERS + ONE_RANK_ONLY)
 def test_one_rank(one, format):
     one("layers.check", format)
     one("layers.check_memory", format)
@@ -92,7 +95,7 @@ def test_the_batched_form(one, format):
     one("layers.check_batched", format)
 
 
-@pytest.mark.parametrize("check", ["weights_on_the_input", "batch_invariance", "workspace", "versions"])
+@pytest.mark.parametrize("check", ["weights_on_the_input", "batch_invariance", "workspace", "versions", "offloading"])
 def test_what_the_engine_asks_for(one, check):
     one(f"layers.check_{check}")
 
@@ -129,12 +132,44 @@ def _scheme(**weights):
         ("gptq", "8 bits", {"settings": {"dynamic": {"+:.*experts": {"bits": 8}}}}),
         ("gptq", "does not quantize", {"settings": {"dynamic": {"-:.*experts": {}}}}),
         ("awq", "does not quantize", {"settings": {"modules_to_not_convert": ["moe"]}}),
+        ("auto_round", "8 bits", {"settings": {"extra_config": {"moe.experts": {"bits": 8}}}}),
+        ("auto_round", "does not quantize", {"settings": {"extra_config": {"model.moe.experts": {"bits": 16}}}}),
+        ("auto_round", "asymmetric", {"settings": {"sym": False}}),
+        ("wna16", "asymmetric", {"settings": {"sym": False}}),
+        ("wna16", "does not quantize", {"settings": {"dynamic": {"-:.*experts": {}}}}),
         ("modelopt", "does not quantize", {"settings": {"ignore": ["moe.*"]}}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_anything_else_stays_stock_and_says_why(one, format, reason, options):
     one("layers.check_stays_stock", format, reason, **options)
+
+
+@pytest.mark.parametrize(
+    ("quantization", "reason"), [(None, "does not quantize"), ("fp8", "does not take the quantization fp8")]
+)
+def test_other_quantizations_stay_stock_and_say_so(one, quantization, reason):
+    one("layers.check_other_quantization", quantization, reason)
+
+
+@pytest.mark.parametrize(
+    ("format", "kernels"),
+    [
+        ("int4", {"gfx950": "AITER"}),
+        ("gptq", {}),
+        ("gpt_oss", {"sm_100": "TRT-LLM", "gfx950": "AITER"}),
+        ("mxfp4", {"sm_100": "TRT-LLM", "sm_120": "DeepGEMM", "gfx950": "AITER"}),
+        ("ct_mxfp4", {"sm_100": "CUTLASS", "sm_120": "CUTLASS"}),
+        ("ct_nvfp4", {"sm_100": "TRT-LLM", "sm_120": "CUTLASS"}),
+        ("modelopt", {"sm_100": "TRT-LLM", "sm_120": "CUTLASS"}),
+        ("modelopt_w4a16", {}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_auto_yields_to_a_native_kernel_and_1_warns(one, format, kernels):
+    for arch in "sm_80", "sm_90", "sm_100", "sm_120", "gfx950":
+        one("layers.check_native", format, arch, kernels.get(arch))
+    one("layers.check_native", format, "gfx950", None, aiter=False)
 
 
 @pytest.mark.parametrize(
@@ -190,16 +225,21 @@ def test_data_parallelism(two, split):
 def _assert_generates(rank, folder, model, **options):
     from support import tiny_models
 
+    reference, *checkpoint = getattr(tiny_models, model)()
+    _assert_serves(rank, writers.save(folder, *checkpoint), reference, "TetradMethod", **options)
+
+
+def _assert_serves(rank, folder, reference, method, **options):
     source = torch.Generator().manual_seed(0)
     prompts = [torch.randint(64, (length,), generator=source).tolist() for length in (12, 5, 9)]  # graphs pad them
-    reference, *checkpoint = getattr(tiny_models, model)()
-    ((methods, results),) = rank("engine.generate", str(writers.save(folder, *checkpoint)), prompts, 4, **options)
+    ((methods, results),) = rank("engine.generate", str(folder), prompts, 4, **options)
     errors = []
     for prompt, (tokens, best) in zip(prompts, results, strict=True):
-        expected = reference(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :].log_softmax(-1)
+        logits = reference(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
+        expected = logits.float().log_softmax(-1)
         errors += [value - expected[i, token] for i, step in enumerate(best) for token, value in step.items()]
-    print(f"{model}: {(worst := torch.stack(errors).abs().max()):.3f}")
-    assert methods == {"TetradMethod"} and len(errors) >= 240 and worst < 0.06
+    print(f"{folder.name}: {(worst := torch.stack(errors).abs().max()):.3f}")
+    assert methods == {method} and len(errors) >= 240 and worst < 0.06
 
 
 def test_the_engine_generates(tmp_path_factory):
@@ -207,6 +247,22 @@ def test_the_engine_generates(tmp_path_factory):
     with _ranks(1, tmp_path_factory) as rank:
         for model in MODELS:
             _assert_generates(rank, tmp_path_factory.mktemp(model), model, **options)
+
+
+@pytest.mark.parametrize("stock", [False, pytest.param(True, marks=pytest.mark.gpu)], ids=["tetrad", "stock"])
+def test_the_engine_serves_what_tetrad_saved(tmp_path_factory, tmp_path, stock):
+    """vLLM's CUDA wheel has no INT4 experts for a CPU."""
+    from support import tiny_models
+
+    tiny_models.qwen3()[0].bfloat16().save_pretrained(tmp_path / "source")
+    model = tetrad.from_pretrained(tmp_path / "source", quantize="int4", search=True, device="cpu")
+    model.save_pretrained(tmp_path / "saved")
+    method, options = "TetradMethod", {"compilation_config": {"custom_ops": ["none"]}}
+    if stock:
+        method = "CompressedTensorsWNA16MoEMethod"
+        options = {"moe_backend": "triton", "attention_backend": "TRITON_ATTN"}
+    with _ranks(1, tmp_path_factory, gpu=stock) as rank:
+        _assert_serves(rank, tmp_path / "saved", model, method, enforce_eager=True, **options)
 
 
 @pytest.mark.gpu

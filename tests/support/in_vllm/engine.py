@@ -4,6 +4,7 @@ import math
 
 import torch
 from vllm import LLM, ModelRegistry, SamplingParams, _cpu_ops
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 from vllm.platforms import current_platform
@@ -41,7 +42,7 @@ if current_platform.is_cpu():
 
 
 def _methods(model):
-    return {type(each.quant_method).__name__ for each in model.modules() if hasattr(each, "w13_weight")}
+    return {type(each.quant_method).__name__ for each in model.modules() if isinstance(each, RoutedExperts)}
 
 
 def generate(folder, prompts, steps, **options):

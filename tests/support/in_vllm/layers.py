@@ -28,13 +28,17 @@ from vllm.plugins import load_general_plugins
 from vllm.v1.worker import workspace
 
 import tetrad
+import tetrad_vllm
 from tetrad.bench import timing
+from tetrad.specs.chips import Target
 
 from support import oracle, samples, writers
 
 WORLD, RANK = int(os.environ["WORLD"]), int(os.environ["OWN_RANK"])
 DEVICE = torch.device("cuda:0" if current_platform.is_cuda() else "cpu")
 MODEL_CONFIG = SimpleNamespace(dtype=torch.bfloat16, quantization=None, word_embeddings_untied_by_checkpoint=False)
+_UNQUANTIZED = "vllm.model_executor.layers.fused_moe.routed_experts.UnquantizedFusedMoEMethod"
+_RESOLVE = "vllm.model_executor.layers.fused_moe.routed_experts.resolve_quant_method"
 _groups = []
 
 
@@ -49,6 +53,10 @@ def _gptq(group, writer=writers.gptq_v1):
     return "auto_gptq", {"bits": 4, "group_size": group, "desc_act": False, "sym": True}, writer
 
 
+def _auto_round(packing, writer, **settings):
+    return "inc", {"bits": 4, "group_size": 128, "packing_format": f"auto_round:{packing}"} | settings, writer
+
+
 _MIXED = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"moe.experts": {"quant_algo": "NVFP4"}}}
 # The scheme, vLLM's name for the quantization, its settings, and how the checkpoint is written.
 FORMATS = {
@@ -61,6 +69,14 @@ FORMATS = {
     "mxfp4": ("mxfp4", "mxfp4", {}, lambda w, e: {"weight": w.codes[e], "weight_scale": w.scales[e]}),
     "modelopt": ("nvfp4", "modelopt_fp4", {"quant_algo": "NVFP4"}, writers.modelopt),
     "modelopt_mixed": ("nvfp4", "modelopt_mixed", _MIXED, writers.modelopt),
+    "modelopt_w4a16": ("nvfp4", "modelopt_fp4", {"quant_algo": "W4A16_NVFP4"}, writers.modelopt),
+    "auto_round": ("int4_g128_fp16", *_auto_round("auto_gptq", writers.gptq_v1)),
+    "auto_round_awq": ("int4_g128_zeros_fp16", *_auto_round("auto_awq", writers.awq, sym=False)),
+    "auto_round_mxfp4": (
+        "mxfp4",
+        *_auto_round("llm_compressor", writers.compressed_tensors, data_type="mx_fp", group_size=32),
+    ),
+    "wna16": ("int4_g128_fp16", "moe_wna16", _gptq(128)[1] | {"quant_method": "gptq"}, writers.gptq_v1),
     "gptq": ("int4_g128_fp16", *_gptq(128)),
     "gptq_v2_channel": ("int4_row_fp16", *_gptq(-1, writers.gptq_v2)),
     "awq": ("int4_g128_zeros_fp16", "auto_awq", {"bits": 4, "group_size": 128, "zero_point": True}, writers.awq),
@@ -302,12 +318,12 @@ def check_reloading(format, mode, split="tp", **options):
         for name, parameter in model.named_parameters():
             weight_utils.initialize_single_dummy_weight(parameter, name=name)
         process_weights_after_loading(model, MODEL_CONFIG, DEVICE)
-        assert direct.reloads_directly(model) == (mode == "direct")
         inputs, results = model.inputs(), []
         replay = _replayable(model, inputs)
         addresses = model.layer.w13_weight.data_ptr(), model.layer.w2_weight.data_ptr()
         for seed in 0, 1, 0:
             reload.start_reload(model)
+            assert direct.direct_reload_active(model) == (mode == "direct")
             model.fill(seed)
             reload.finish_reload(model, MODEL_CONFIG, DEVICE)
             assert addresses == (model.layer.w13_weight.data_ptr(), model.layer.w2_weight.data_ptr())
@@ -365,10 +381,62 @@ def check_stays_stock(format, reason, lora=False, backend="auto", **options):
         mock.patch.object(stock, "get_quant_method", return_value=None) as asked,
     ):
         config.lora_config, config.kernel_config.moe_backend = object() if lora else None, backend
-        unquantized = "vllm.model_executor.layers.fused_moe.routed_experts.UnquantizedFusedMoEMethod"
-        with mock.patch(unquantized, side_effect=StopIteration), pytest.raises(StopIteration):
+        with mock.patch(_UNQUANTIZED, side_effect=StopIteration), pytest.raises(StopIteration):
             Model(config, format, **options)
         assert asked.call_count == 1 and len(lines) == 1 and "stock kernel" in lines[0] and reason in lines[0], lines
+
+
+def check_other_quantization(name, reason):
+    with (
+        engine(),
+        logged() as lines,
+        mock.patch(_RESOLVE, side_effect=StopIteration),
+        mock.patch(_UNQUANTIZED, side_effect=StopIteration),
+        pytest.raises(StopIteration),
+        DEVICE,
+    ):
+        quant_config = name and get_quantization_config(name)(is_checkpoint_fp8_serialized=True)
+        FusedMoEFactory(4, 2, 256, 256, params_dtype=torch.bfloat16, quant_config=quant_config, prefix="moe.experts")
+    assert len(lines) == 1 and "stock kernel" in lines[0] and reason in lines[0], lines
+
+
+def check_native(format, arch, kernel, aiter=True):
+    """`kernel` is vLLM's default on that chip, if it is a native one."""
+    with (
+        mock.patch.object(Target, "of", return_value=Target("this chip", arch, 100)),
+        mock.patch("vllm._aiter_ops.rocm_aiter_ops.is_fused_moe_enabled", return_value=aiter),
+    ):
+        for switch in "auto", "1":
+            with mock.patch.dict(os.environ, TETRAD_VLLM=switch):
+                load_general_plugins()
+                tetrad_vllm.register()
+            if kernel and switch == "auto":
+                check_stays_stock(format, f"TETRAD_VLLM=auto yields to {kernel} on this chip")
+                continue
+            with engine() as config, logged() as lines:
+                assert type(Model(config, format).layer.quant_method).__name__.startswith("Tetrad")
+            assert len(lines) == 1 + bool(kernel) and (not kernel or f"takes the place of {kernel}" in lines[0]), lines
+
+
+def check_offloading():
+    """As under --cpu-offload-gb. vLLM offloads nothing without a GPU, so there this does as it would."""
+    from vllm.model_executor.offloader.uva import UVAOffloader
+
+    with engine() as config:
+        model = Model(config, "int4", sizes=(4, 1024, 1024))
+        UVAOffloader(1 << 30).wrap_modules(iter([model]))
+        for parameter in model.parameters() if DEVICE.type == "cpu" else ():
+            parameter.data, parameter._vllm_is_uva_offloaded = parameter.data.clone(), True
+        model.fill()
+        before = torch.cuda.memory_allocated()
+        process_weights_after_loading(model, MODEL_CONFIG, DEVICE)
+        packed = model.layer.w13_weight, model.layer.w2_weight
+        assert torch.cuda.memory_allocated() - before < packed[1].nbytes
+        # On a GPU, vLLM has seen that the mark was gone, offloaded them and put it back.
+        assert all(hasattr(each, "_vllm_is_uva_offloaded") == (DEVICE.type == "cuda") for each in packed)
+        for tokens in 3, 40:
+            inputs = model.inputs(tokens)
+            model.assert_right(model(*inputs), *inputs)
 
 
 def check_refuses(format, suffix, value, message):
@@ -394,10 +462,10 @@ def time_beside_experts():
 def check_versions():
     import vllm
 
-    import tetrad_vllm
-
     with mock.patch.object(vllm, "__version__", "0.36.0"), logged() as lines:
-        with pytest.raises(RuntimeError, match=r"tested with vLLM 0\.35, and this is 0\.36\.0.*TETRAD_VLLM=force"):
+        with pytest.raises(
+            RuntimeError, match=r"tested with vLLM 0\.34 and 0\.35, and this is 0\.36\.0.*TETRAD_VLLM=force"
+        ):
             tetrad_vllm.register()
         with mock.patch.dict(os.environ, TETRAD_VLLM="force"):
             tetrad_vllm.register()

@@ -29,6 +29,7 @@ class Source(NamedTuple):
     writer: str
     scheme: Scheme
     input_scales: bool = False
+    asks_for_fp4_inputs: bool = False  # which an engine's own kernel may then use
 
     @property
     def transposed(self) -> bool:

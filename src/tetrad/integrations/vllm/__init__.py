@@ -1,20 +1,24 @@
-"""The vLLM plugin. `configs` decides which layers it takes, `method` loads and packs them, and `kernels` runs them."""
+"""The vLLM plugin.
+
+`configs` reads what a layer holds, `takeover` decides who gets it, `method` loads and packs it, and `kernels` runs it.
+"""
 
 from tetrad.specs.version import VERSION
 
-TESTED = "0.35"
+TESTED = "0.34", "0.35"
 
 
-def install(force: bool) -> None:
+def install(switch: str) -> None:
+    """`switch` is TETRAD_VLLM's value: "auto", "1" or "force"."""
     import vllm
     from vllm.logger import init_logger
 
     logger = init_logger("vllm.tetrad")
-    if not vllm.__version__.startswith(f"{TESTED}."):
-        problem = f"Tetrad {VERSION} is tested with vLLM {TESTED}, and this is {vllm.__version__}"
-        if not force:
+    if not vllm.__version__.startswith(tuple(f"{each}." for each in TESTED)):
+        problem = f"Tetrad {VERSION} is tested with vLLM {' and '.join(TESTED)}, and this is {vllm.__version__}"
+        if switch != "force":
             raise RuntimeError(
-                f"{problem}. It uses vLLM's internal classes, which change between releases. Install vllm=={TESTED}.*, "
+                f"{problem}. It uses vLLM's internal classes, which change between releases. Install one of those, "
                 "unset TETRAD_VLLM, or set TETRAD_VLLM=force to try it anyway and check the outputs yourself."
             )
         logger.warning("%s. TETRAD_VLLM=force is set, so check the outputs.", problem)
@@ -22,14 +26,17 @@ def install(force: bool) -> None:
     from vllm import envs
     from vllm.model_executor.layers.quantization import register_quantization_config
 
+    from tetrad.integrations.vllm import takeover
     from tetrad.integrations.vllm.configs import CONFIGS
 
     # vLLM's compiled graphs hold the kernel's padding, and their cache is keyed by these variables.
-    envs.environment_variables["TETRAD_VLLM"] = lambda: VERSION
+    envs.environment_variables["TETRAD_VLLM"] = lambda: f"{VERSION} {switch}"
+    takeover.Takeover.yields_to_native = switch == "auto"
+    takeover.watch_other_configs()
     for name, config in CONFIGS.items():
         register_quantization_config(name)(config)
     logger.warning_once(  # vLLM has not set up its logging yet, and would drop anything milder
-        "Tetrad %s is on for the routed experts of compressed-tensors, MXFP4, ModelOpt NVFP4, GPTQ and AWQ "
-        "checkpoints. Unquantized models and other quantizations keep their stock kernels.",
+        "Tetrad %s is on for the routed experts of compressed-tensors, MXFP4, ModelOpt NVFP4, GPTQ, AWQ and "
+        "AutoRound checkpoints. An expert layer that keeps its stock kernel gets a warning.",
         VERSION,
     )

@@ -6,13 +6,12 @@ Models and loaders test these classes and their names, so a new quantization met
 from typing import Any
 
 import torch
-from vllm.logger import init_logger
-from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
 from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from vllm.model_executor.layers.quantization.inc import INCConfig
 from vllm.model_executor.layers.quantization.modelopt import ModelOptMixedPrecisionConfig, ModelOptNvFp4Config
+from vllm.model_executor.layers.quantization.moe_wna16 import MoeWNA16Config
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config, Mxfp4Config
 from vllm.model_executor.layers.quantization.utils import gptq_utils
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
@@ -22,36 +21,14 @@ from tetrad.formats.int4 import INT4
 from tetrad.formats.mxfp4 import MXFP4
 from tetrad.formats.nvfp4 import NVFP4
 from tetrad.integrations.engines.sources import AWQ, COMPRESSED_TENSORS, GPT_OSS, GPTQ, MODELOPT, PLAIN, Source
-from tetrad.integrations.vllm import support
-from tetrad.integrations.vllm.method import TetradMethod, TetradModelOptMethod
+from tetrad.integrations.vllm import versions
 from tetrad.integrations.vllm.support import UnsupportedError
+from tetrad.integrations.vllm.takeover import NOT_QUANTIZED, Takeover
 
-_logger = init_logger("vllm.tetrad")
-_NOT_QUANTIZED = "the checkpoint does not quantize them"
-
-
-class _Takeover:
-    def source(self, layer: Any, prefix: str) -> Source:
-        """How the checkpoint holds this layer's experts. Raises UnsupportedError."""
-        raise NotImplementedError
-
-    def get_quant_method(self, layer: Any, prefix: str) -> Any:
-        if isinstance(layer, RoutedExperts):
-            try:
-                source = self.source(layer, prefix)
-                backend = support.check(layer, source)
-            except UnsupportedError as reason:
-                _logger.warning_once("Tetrad: routed experts keep vLLM's stock kernel, because %s.", str(reason))
-            else:
-                method = (TetradModelOptMethod if source.writer == MODELOPT else TetradMethod)(layer.moe_config, source)
-                _logger.info_once("Tetrad: routed experts (%s) run on its %s.", method.describe(), backend)
-                return method
-        elif isinstance(layer, LinearBase):
-            _logger.info_once("Tetrad: linear layers keep vLLM's stock kernels, because it takes only routed experts.")
-        return super().get_quant_method(layer, prefix)  # type: ignore[misc]
+_ASYMMETRIC_GPTQ = "they are asymmetric GPTQ, which the plugin does not load"
 
 
-class TetradCompressedTensorsConfig(_Takeover, CompressedTensorsConfig):
+class TetradCompressedTensorsConfig(Takeover, CompressedTensorsConfig):
     def source(self, layer: Any, prefix: str) -> Source:
         self._add_fused_moe_to_target_scheme_map()
         names = filter(None, (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name))
@@ -59,15 +36,14 @@ class TetradCompressedTensorsConfig(_Takeover, CompressedTensorsConfig):
         if any(other != scheme for other in others):
             raise UnsupportedError("their projections have different quantization schemes")
         if scheme is None or (weights := scheme.get("weights")) is None:
-            raise UnsupportedError(_NOT_QUANTIZED)
+            raise UnsupportedError(NOT_QUANTIZED)
         if self.transform_config is not None and self.transform_config.config_groups:
             raise UnsupportedError("the checkpoint has a transform_config")
         if self._is_mxfp4(weights):
             return Source(COMPRESSED_TENSORS, Scheme(MXFP4, 32))
         if self._is_nvfp4_format(weights):
-            return Source(
-                COMPRESSED_TENSORS, Scheme(NVFP4, 16), input_scales=scheme.get("input_activations") is not None
-            )
+            is_w4a4 = scheme.get("input_activations") is not None
+            return Source(COMPRESSED_TENSORS, Scheme(NVFP4, 16), input_scales=is_w4a4, asks_for_fp4_inputs=is_w4a4)
         _check_bits(weights.num_bits)
         if scheme["format"] != "pack-quantized" or not self._is_wNa16_group_channel(weights, None):
             raise UnsupportedError(f"they are {scheme['format']} with the strategy {weights.strategy}")
@@ -79,52 +55,84 @@ class TetradCompressedTensorsConfig(_Takeover, CompressedTensorsConfig):
         return Source(COMPRESSED_TENSORS, Scheme(INT4, group, zeros=not weights.symmetric, fp16_scales=fp16))
 
 
-class TetradMxfp4Config(_Takeover, Mxfp4Config):
+class TetradMxfp4Config(Takeover, Mxfp4Config):
     def source(self, layer: Any, prefix: str) -> Source:
         return Source(PLAIN, Scheme(MXFP4, 32))
 
 
-class TetradGptOssConfig(_Takeover, GptOssMxfp4Config):
+class TetradGptOssConfig(Takeover, GptOssMxfp4Config):
     def source(self, layer: Any, prefix: str) -> Source:
         return Source(GPT_OSS, Scheme(MXFP4, 32))
 
 
-class TetradModelOptConfig(_Takeover, ModelOptNvFp4Config):
+class TetradModelOptConfig(Takeover, ModelOptNvFp4Config):
     def source(self, layer: Any, prefix: str) -> Source:
         if self.is_layer_excluded(prefix):
-            raise UnsupportedError(_NOT_QUANTIZED)
+            raise UnsupportedError(NOT_QUANTIZED)
         return _modelopt(self, self.weight_scale_encoding)
 
 
-class TetradModelOptMixedConfig(_Takeover, ModelOptMixedPrecisionConfig):
+class TetradModelOptMixedConfig(Takeover, ModelOptMixedPrecisionConfig):
     def source(self, layer: Any, prefix: str) -> Source:
         if self.is_layer_excluded(prefix) or (algorithm := self._resolve_quant_algo(prefix)) is None:
-            raise UnsupportedError(_NOT_QUANTIZED)
+            raise UnsupportedError(NOT_QUANTIZED)
         if algorithm not in ("NVFP4", "W4A16_NVFP4"):
             raise UnsupportedError(f"they are {algorithm}")
         own = self.nvfp4_config if algorithm == "NVFP4" else self.w4a16_nvfp4_config
-        return _modelopt(own, self._resolve_layer_field(prefix, "weight_scale_encoding"))
+        return _modelopt(own, versions.scale_encoding(self, prefix))
 
 
-class TetradGptqConfig(_Takeover, AutoGPTQConfig):
+class TetradGptqConfig(Takeover, AutoGPTQConfig):
     def source(self, layer: Any, prefix: str) -> Source:
-        listed = gptq_utils.is_moe_layer_gptq_quantized(prefix, self.modules_in_block_to_quantize)
+        listed = versions.lists_gptq_experts(prefix, self.modules_in_block_to_quantize)
         if not listed or gptq_utils.get_dynamic_override(self, prefix) is False:
-            raise UnsupportedError(_NOT_QUANTIZED)
+            raise UnsupportedError(NOT_QUANTIZED)
         _check_bits(gptq_utils.get_dynamic_override(self, prefix, "bits", self.weight_bits))
         if not gptq_utils.get_dynamic_override(self, prefix, "sym", self.is_sym):
-            raise UnsupportedError("they are asymmetric GPTQ, which vLLM does not load")
+            raise UnsupportedError(_ASYMMETRIC_GPTQ)
         group = gptq_utils.get_dynamic_override(self, prefix, "group_size", self.group_size)
         return Source(GPTQ, Scheme(INT4, _group(group), fp16_scales=True))
 
 
-class TetradAwqConfig(_Takeover, AutoAWQConfig):
+class TetradAwqConfig(Takeover, AutoAWQConfig):
     def source(self, layer: Any, prefix: str) -> Source:
         if is_layer_skipped(prefix, self.modules_to_not_convert, match_mode="substring"):
-            raise UnsupportedError(_NOT_QUANTIZED)
+            raise UnsupportedError(NOT_QUANTIZED)
         if not self.zero_point or str(self.full_config.get("version", "gemm")).lower() != "gemm":
             raise UnsupportedError("they are not AWQ's 'gemm' version with zero points")
         return Source(AWQ, Scheme(INT4, _group(self.group_size), zeros=True, fp16_scales=True))
+
+
+class TetradWna16Config(Takeover, MoeWNA16Config):
+    """GPTQ and AWQ files under `--quantization moe_wna16`."""
+
+    def source(self, layer: Any, prefix: str) -> Source:
+        _check_bits(self.weight_bits)
+        if self.linear_quant_method != "gptq":
+            awq: TetradAwqConfig = TetradAwqConfig.from_config(self.full_config)
+            return awq.source(layer, prefix)
+        if self.has_zp:
+            raise UnsupportedError(_ASYMMETRIC_GPTQ)
+        gptq: TetradGptqConfig = TetradGptqConfig.from_config(self.full_config)
+        return gptq.source(layer, prefix)
+
+
+class TetradAutoRoundConfig(Takeover, INCConfig):
+    def source(self, layer: Any, prefix: str) -> Source:
+        stated, exceptions = self.config_parser.resolve(layer, prefix), self.extra_config or {}
+        own_entries = [exceptions[name] for name in (prefix, f"model.{prefix}") if name in exceptions]
+        if not stated.quantized or any(entry.get("bits", 16) >= 16 for entry in own_entries):
+            raise UnsupportedError(NOT_QUANTIZED)
+        _check_bits(stated.bits)
+        if stated.is_mxfp4:
+            return Source(COMPRESSED_TENSORS, Scheme(MXFP4, 32))
+        if not stated.is_wna16_int or not (stated.is_gptq or stated.is_awq):
+            raise UnsupportedError(f"they are {stated.data_type} in the packing {stated.packing_format}")
+        if not stated.is_gptq:
+            return Source(AWQ, Scheme(INT4, _group(stated.group_size), zeros=True, fp16_scales=True))
+        if not stated.sym:
+            raise UnsupportedError(_ASYMMETRIC_GPTQ)
+        return Source(GPTQ, Scheme(INT4, _group(stated.group_size), fp16_scales=True))
 
 
 def _modelopt(config: Any, scale_encoding: str | None) -> Source:
@@ -134,7 +142,8 @@ def _modelopt(config: Any, scale_encoding: str | None) -> Source:
         raise UnsupportedError(f"their scales have the encoding {scale_encoding}")
     if config.moe_activation_override is not None:
         raise UnsupportedError("quantization_config asks for quantized activations")
-    return Source(MODELOPT, Scheme(NVFP4, 16), input_scales=True)
+    is_w4a4 = config.quant_method != "W4A16_NVFP4"
+    return Source(MODELOPT, Scheme(NVFP4, 16), input_scales=True, asks_for_fp4_inputs=is_w4a4)
 
 
 def _check_bits(bits: Any) -> None:
@@ -152,6 +161,8 @@ CONFIGS = {
     "gpt_oss_mxfp4": TetradGptOssConfig,
     "modelopt_fp4": TetradModelOptConfig,
     "modelopt_mixed": TetradModelOptMixedConfig,
+    "moe_wna16": TetradWna16Config,
+    "inc": TetradAutoRoundConfig,
     **dict.fromkeys(["auto_gptq", "gptq", "gptq_marlin"], TetradGptqConfig),
     **dict.fromkeys(["auto_awq", "awq", "awq_marlin"], TetradAwqConfig),
 }

@@ -96,7 +96,10 @@ class TetradMethod(FusedMoEMethodBase):
         except ValueError as error:
             raise ValueError(f"Tetrad cannot load {layer.layer_name}: {error}") from error
         for prefix, data in ("w13", packed.gate_up), ("w2", packed.down):
+            codes, address = loaded[prefix]["codes"], loaded[prefix]["codes"].data_ptr()
             memory.take_over(loaded[prefix], data)
+            if codes.data_ptr() != address:  # under --cpu-offload-gb, vLLM offloads again what has lost this mark
+                vars(codes).pop("_vllm_is_uva_offloaded", None)
             if (suffix := self._specs[prefix]["codes"].suffix) != "weight":
                 move_parameter(layer, f"{prefix}_{suffix}", f"{prefix}_weight")  # the name that vLLM expects
         self.moe_quant_config = kernels.quant_config(packed.runner, packed.down.device)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from vllm.model_executor.layers.quantization.online.requantization import is_requantization_source
 
 from tetrad.formats.base import WHOLE_ROW
@@ -18,10 +17,9 @@ class UnsupportedError(Exception):
     """Its text ends the sentence "Routed experts keep the stock kernel, because ..."."""
 
 
-def check(layer: Any, source: Source) -> str:
+def check(layer: Any, source: Source, target: Target) -> str:
     """Raises UnsupportedError, or describes the backend that will run."""
-    moe, target = layer.moe_config, Target.of(torch.device(layer.moe_config.device))
-    backend, group = choice.choose(target), source.scheme.group
+    moe, backend, group = layer.moe_config, choice.choose(target), source.scheme.group
     # Other subclasses load their weights in their own way, or add steps to the layer.
     known = ["RoutedExperts", "TransformersRoutedExperts"]
     if source.writer == GPT_OSS:

@@ -1,0 +1,72 @@
+"""Giving each expert layer to Tetrad or to vLLM's stock kernel, and saying which."""
+
+import functools
+from typing import Any
+
+import torch
+from vllm.logger import init_logger
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+
+from tetrad.integrations.engines.sources import MODELOPT, Source
+from tetrad.integrations.vllm import native, support
+from tetrad.integrations.vllm.method import TetradMethod, TetradModelOptMethod
+from tetrad.integrations.vllm.support import UnsupportedError
+from tetrad.specs.chips import Target
+
+NOT_QUANTIZED = "the checkpoint does not quantize them"
+_logger = init_logger("vllm.tetrad")
+
+
+class Takeover:
+    """Comes before one of vLLM's quantization configs among a class's bases."""
+
+    yields_to_native = False  # TETRAD_VLLM=auto
+
+    def source(self, layer: Any, prefix: str) -> Source:
+        """How the checkpoint holds this layer's experts. Raises UnsupportedError."""
+        raise NotImplementedError
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        if isinstance(layer, RoutedExperts):
+            try:
+                return self._own_method(layer, self.source(layer, prefix))
+            except UnsupportedError as reason:
+                _warn_of_stock(str(reason))
+        elif isinstance(layer, LinearBase):
+            _logger.info_once("Tetrad: linear layers keep vLLM's stock kernels, because it takes only routed experts.")
+        return super().get_quant_method(layer, prefix)  # type: ignore[misc]
+
+    def _own_method(self, layer: Any, source: Source) -> TetradMethod:
+        target = Target.of(torch.device(layer.moe_config.device))
+        backend = support.check(layer, source, target)
+        if kernel := native.kernel_for(source, target.arch):
+            if self.yields_to_native:
+                raise UnsupportedError(f"TETRAD_VLLM=auto yields to {kernel} on {target.name}")
+            _logger.warning_once(
+                "Tetrad takes the place of %s on %s, and was never timed against it. TETRAD_VLLM=auto yields to it.",
+                kernel,
+                target.name,
+            )
+        method = (TetradModelOptMethod if source.writer == MODELOPT else TetradMethod)(layer.moe_config, source)
+        _logger.info_once("Tetrad: routed experts (%s) run on its %s.", method.describe(), backend)
+        return method
+
+
+@functools.cache
+def watch_other_configs() -> None:
+    """A layer without a quantization config, or with one that is no `Takeover`, would stay stock in silence."""
+    choose = RoutedExperts._get_quant_method
+
+    def warn_and_choose(layer: Any, prefix: str, quant_config: Any, moe_config: Any) -> Any:
+        if quant_config is None:
+            _warn_of_stock(NOT_QUANTIZED)
+        elif not isinstance(quant_config, Takeover):
+            _warn_of_stock(f"Tetrad does not take the quantization {quant_config.get_name()}")
+        return choose(layer, prefix, quant_config, moe_config)
+
+    RoutedExperts._get_quant_method = warn_and_choose
+
+
+def _warn_of_stock(reason: str) -> None:
+    _logger.warning_once("Tetrad: routed experts keep vLLM's stock kernel, because %s.", reason)
