@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tetrad
+from tetrad import cli
 
 from support import oracle
 
@@ -93,9 +94,24 @@ def test_the_fp8_kernel_matches_the_pytorch_backend(use_backend):
     assert error < 0.02
 
 
+def readme_example():
+    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "README.md").read_text(), flags=re.DOTALL)
+    return next(block for block in blocks if MODEL in block)
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("unpoisoned")
 def test_the_readme_example_answers(capsys):
-    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "README.md").read_text(), flags=re.DOTALL)
-    exec(next(block for block in blocks if MODEL in block), {})
+    exec(readme_example(), {})
+    assert "The capital of France is Paris" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("unpoisoned")
+def test_the_commands_result_answers_too(tmp_path, capsys):
+    pytest.importorskip("compressed_tensors")
+    assert cli.main(["quantize", MODEL, str(tmp_path)]) == 0
+    errors = [float(each) for each in re.findall(r"([\d.]+)%", capsys.readouterr().out)]
+    assert len(errors) == 24 and max(errors) < 8.7  # without the search, the least is 9.6
+    exec(readme_example().replace(f'"{MODEL}"', repr(str(tmp_path))).replace(', quantize="int4"', ""), {})
     assert "The capital of France is Paris" in capsys.readouterr().out
