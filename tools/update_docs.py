@@ -71,12 +71,23 @@ def table(report: Report, listed: list[cases.Case], **more: Callable[[cases.Case
     return markdown(*lines)
 
 
+def steps(report: Report) -> str:
+    lines = [["Case", "µs per step", "GB/s", "Floor µs", "Share of floor"]]
+    for case in cases.STEPS:
+        row = row_of(report, case)
+        (us,), floor = row["us"]["tetrad"], row["floor_us"]
+        label = case.label.replace(" layer,", ",").replace(", in steps", "")
+        lines.append([label, times([us]), f"{row['bytes'] / us / 1e3:.0f}", times([floor]), f"{floor / us:.0%}"])
+    return markdown(*lines)
+
+
 def costs(report: Report) -> str:
     return """| Cost | Measured |
 | --- | ---: |
 | Ready for every batch size, from an empty kernel cache | {cold_start_s:.1f} s |
 | The same from a warm cache | {warm_start_s:.2f} s |
-| Host time of an eager call | {host_us:.0f} µs |
+| Host time of an eager call of one token | {host_us:.0f} µs |
+| Host time of the first call with a new token count | {new_token_count_us:.0f} µs |
 | Memory that packing needs beyond its result | {packing_extra_mib:.0f} MiB |
 | Time at 16,384 and at 163,840 tokens | {time_16384_tokens_ms:.1f} and {time_163840_tokens_ms:.0f} ms |
 | Scratch at those sizes | {scratch_16384_tokens_mib:,.0f} and {scratch_163840_tokens_mib:,.0f} MiB |
@@ -173,6 +184,7 @@ def sections(report: Report) -> dict[str, str]:
         f"- FP8 activations on both sides, INT4 and MXFP4, 1 to 2048 tokens: {span(report, cases.FP8)}.\n"
         f"- Single INT4 GEMMs, {len(cases.GEMM)} cases in three routing forms: {span(report, cases.GEMM)}.\n"
         f"- Dense NVFP4 layers, {len(cases.DENSE)} cases from 13 to 65 tokens: {span(report, cases.DENSE)}.",
+        "steps": steps(json.loads((ROOT / "docs/h200-steps.json").read_text())),
         "layer": f"{table(report, cases.LAYER)}\n\nSpeed-up: {span(report, cases.LAYER)}.",
         "other": table(report, cases.OTHER),
         "formats": table(report, cases.KIMI_FORMATS, **{"Time against INT4 g32": against_int4}),
