@@ -9,6 +9,7 @@ import torch
 import tetrad
 from tetrad.backends import binaries
 from tetrad.backends.cuda import programs
+from tetrad.backends.cuda.launchers import steps
 from tetrad.backends.reference.backend import ReferenceBackend
 from tetrad.formats import inputs
 from tetrad.formats.catalog import SCHEMES
@@ -230,6 +231,7 @@ def test_a_fault_planted_in_the_cuda_source(monkeypatch, use_backend, backend, p
         monkeypatch.setattr(choice, "backend", lambda *_: tried)
     monkeypatch.setattr(first_use, "kernel_cache", Forgetful)
     monkeypatch.setattr(programs, program, planted)
+    monkeypatch.setattr(steps, "layer_programs", steps.layer_programs.__wrapped__)  # its cache is all tests'
     weights, x = samples.layer_weights(E, H, H, device), samples.rows(4, H, device=device)
     experts, routing = tetrad.Experts(*weights), samples.routing(4, E, 2, device)
     if device.type == "cuda":
