@@ -88,10 +88,10 @@ class TetradGptqConfig(Takeover, AutoGPTQConfig):
         if not listed or gptq_utils.get_dynamic_override(self, prefix) is False:
             raise UnsupportedError(NOT_QUANTIZED)
         _check_bits(gptq_utils.get_dynamic_override(self, prefix, "bits", self.weight_bits))
-        if not gptq_utils.get_dynamic_override(self, prefix, "sym", self.is_sym):
-            raise UnsupportedError(_ASYMMETRIC_GPTQ)
-        group = gptq_utils.get_dynamic_override(self, prefix, "group_size", self.group_size)
-        return Source(GPTQ, Scheme(INT4, _group(group), fp16_scales=True))
+        return _gptq(
+            group_size=gptq_utils.get_dynamic_override(self, prefix, "group_size", self.group_size),
+            symmetric=gptq_utils.get_dynamic_override(self, prefix, "sym", self.is_sym),
+        )
 
 
 class TetradAwqConfig(Takeover, AutoAWQConfig):
@@ -100,7 +100,7 @@ class TetradAwqConfig(Takeover, AutoAWQConfig):
             raise UnsupportedError(NOT_QUANTIZED)
         if not self.zero_point or str(self.full_config.get("version", "gemm")).lower() != "gemm":
             raise UnsupportedError("they are not AWQ's 'gemm' version with zero points")
-        return Source(AWQ, Scheme(INT4, _group(self.group_size), zeros=True, fp16_scales=True))
+        return _awq(self.group_size)
 
 
 class TetradWna16Config(Takeover, MoeWNA16Config):
@@ -111,7 +111,7 @@ class TetradWna16Config(Takeover, MoeWNA16Config):
         if self.linear_quant_method != "gptq":
             awq: TetradAwqConfig = TetradAwqConfig.from_config(self.full_config)
             return awq.source(layer, prefix)
-        if self.has_zp:
+        if self.has_zp:  # from_config would raise
             raise UnsupportedError(_ASYMMETRIC_GPTQ)
         gptq: TetradGptqConfig = TetradGptqConfig.from_config(self.full_config)
         return gptq.source(layer, prefix)
@@ -128,11 +128,17 @@ class TetradAutoRoundConfig(Takeover, INCConfig):
             return Source(COMPRESSED_TENSORS, Scheme(MXFP4, 32))
         if not stated.is_wna16_int or not (stated.is_gptq or stated.is_awq):
             raise UnsupportedError(f"they are {stated.data_type} in the packing {stated.packing_format}")
-        if not stated.is_gptq:
-            return Source(AWQ, Scheme(INT4, _group(stated.group_size), zeros=True, fp16_scales=True))
-        if not stated.sym:
-            raise UnsupportedError(_ASYMMETRIC_GPTQ)
-        return Source(GPTQ, Scheme(INT4, _group(stated.group_size), fp16_scales=True))
+        return _gptq(stated.group_size, symmetric=stated.sym) if stated.is_gptq else _awq(stated.group_size)
+
+
+def _gptq(group_size: Any, symmetric: Any) -> Source:
+    if not symmetric:
+        raise UnsupportedError(_ASYMMETRIC_GPTQ)
+    return Source(GPTQ, Scheme(INT4, _group(group_size), fp16_scales=True))
+
+
+def _awq(group_size: Any) -> Source:
+    return Source(AWQ, Scheme(INT4, _group(group_size), zeros=True, fp16_scales=True))
 
 
 def _modelopt(config: Any, scale_encoding: str | None) -> Source:

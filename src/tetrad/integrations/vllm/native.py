@@ -16,8 +16,10 @@ def kernel_for(source: Source, arch: str) -> str | None:
     if arch not in (*_DATA_CENTRE_BLACKWELL, *_DESKTOP_BLACKWELL):
         return None
     in_data_centre = arch in _DATA_CENTRE_BLACKWELL
+    if source.asks_for_fp4_inputs:
+        return "TRT-LLM" if in_data_centre else "CUTLASS"
     if source.scheme.format is not MXFP4:
-        return None if not source.asks_for_fp4_inputs else "TRT-LLM" if in_data_centre else "CUTLASS"
+        return None
     if source.writer == COMPRESSED_TENSORS:
         return "CUTLASS"
     if in_data_centre:
