@@ -32,7 +32,7 @@ def main() -> None:
     tokens = transformers.AutoTokenizer.from_pretrained(args.model)(text, return_tensors="pt").input_ids[0]
     windows = tokens[: args.windows * args.tokens].view(args.windows, args.tokens)
     kind = inputs.kind_named(args.input_format)
-    formats = [name for name, format in catalog.FORMATS.items() if kind.meets(format)]
+    formats = [name for name, format in catalog.ROUNDED_FORMATS.items() if kind.meets(format)]
     for format in formats if kind.quantizes else [None, *formats]:
         if format is None:
             model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)

@@ -49,7 +49,7 @@ BAD = {
             UP.scales[..., :0],
             UP.scales.to("meta"),
         ],
-        "format": ["int8"],
+        "format": ["int6"],
         "zeros": [UP.scales.int(), UP.scales[:1].byte()],
         "global_scale": [torch.ones(4)],
     },
@@ -93,7 +93,7 @@ BAD = {
     tetrad.Experts: {
         "gate": [DOWN, P, FP4],
         "up": [None, tetrad.quantize(X, "int4")],
-        "down": [UP, DOWN.to("meta"), samples.weight(4, 64, 32, scheme="int4_g32_fp16")],
+        "down": [UP, DOWN.to("meta")],
         "dtype": [torch.float32, "half"],
         "input_columns": [torch.arange(64), torch.arange(1, 65).expand(4, 64), torch.zeros(4, 64)],
         "activation": ["relu", None],

@@ -23,7 +23,7 @@ BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 # Besides a scheme and a type, whether the weights are packed for FP8. The emulator runs the first five.
 FEW = [("int4_g32", BF16, True), ("mxfp4", BF16, True), ("mxfp4", torch.half, False)]
 FEW += [("int4_g64_zeros_fp16", torch.half, False), ("int4_row_zeros", BF16, False)]
-EVERY = [(scheme, dtype, False) for scheme, dtype in samples.KINDS if scheme != "nvfp4"]
+EVERY = [(scheme, dtype, False) for scheme, dtype in samples.KINDS if FP8_INPUT.meets(SCHEMES[scheme].format)]
 EVERY += [
     (scheme, dtype, True)
     for scheme, dtype in samples.KINDS

@@ -29,6 +29,12 @@ except compiler.CompileError as error:
     pytest.skip(str(error), allow_module_level=True)
 
 FP8_SCHEMES = "int4_g32_w4a8", "int4_g32", "mxfp4_w4a8"
+# Those that other cases here compile are left out.
+OTHER_DECODES = [
+    kind
+    for kind in samples.COVERING
+    if kind not in (("nvfp4", torch.float16), *((name, torch.bfloat16) for name in ("int4_g32", "affine4", "int8_g16")))
+]
 TOY = compiler.Program("toy", 'extern "C" __global__ void toy(int* p) { *p = 1; }')
 
 
@@ -78,9 +84,9 @@ def test_the_small_kernels_compile_as_cleanly():
         *(
             pytest.param(program, marks=pytest.mark.slow)
             for program in (
-                *(layer(scheme, scheme, dtype=dtype) for scheme, dtype in samples.COVERING[1:-1]),
+                *(layer(scheme, scheme, dtype=dtype) for scheme, dtype in OTHER_DECODES),
                 *(layer(scheme, scheme, kind=FP8_INPUT) for scheme in FP8_SCHEMES[1:]),
-                layer("int4_g128_zeros", "nvfp4"),
+                layer("affine4", "int8_g16"),
             )
         ),
     ],

@@ -57,6 +57,15 @@ def test_the_mma_kernels(arch, depth):
             assert "warning" not in log and max(map(int, re.findall(r"Used (\d+) registers", log))) <= 168, log
 
 
+@pytest.mark.parametrize("arch", ["sm_86", pytest.param("sm_80", marks=pytest.mark.slow)])
+def test_the_largest_stages_fit(arch):
+    config = mma_config(arch)
+    schemes = ALL_SCHEMES["iq4"], ALL_SCHEMES["affine8_g16"]
+    for program in cuda_programs.mixed_layers(config, schemes, torch.bfloat16, "situ"):
+        log = compiler.build(program, arch).log
+        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"} and "warning" not in log, log
+
+
 def clean_assembly(program, arch, folder):
     kernel = triton_compiler.build(program, triton_compiler.gpu_target(arch)).kernel
     assert kernel.metadata.shared <= CHIPS[arch].shared_kib * 1024, program.name
@@ -94,7 +103,10 @@ def test_fp4_uses_the_native_instruction(arch, format, depth, tmp_path):
 @DEPTHS
 @pytest.mark.parametrize(
     ("arch", "scheme"),
-    [*itertools.product(["gfx942", "gfx950"], [*FORMATS, "nvfp4_w4a4"]), ("gfx942", "mxfp4_w4a4")],
+    [
+        *itertools.product(["gfx942", "gfx950"], [*FORMATS, "nvfp4_w4a4"]),
+        *(("gfx942", scheme) for scheme in ("mxfp4_w4a4", "affine4", "iq4", "affine8_g16")),
+    ],
 )
 def test_the_decode_by_hand_on_amd(arch, scheme, depth, tmp_path):
     """With FP4 on both sides, the narrowest GEMM may be the first to spill."""
@@ -123,6 +135,23 @@ def test_compile_covers_the_chips_own_paths(arch, spelling, monkeypatch, capsys)
     wanted = {(f"gemm_{format}_w4a4_bf16_gated_16", own) for format in CHIPS[arch].fp4_formats}
     layer = "layer_silu_int4_g32_bf16", arch.replace("sm_90", "sm_90a")
     assert wanted | {("gemm_int4_g32_bf16_gated_16", own) if arch.startswith("gfx") else layer} <= built
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx950"])
+def test_compile_takes_a_mixed_layers_name(arch, monkeypatch, capsys):
+    built = set()
+
+    def build(program, target):
+        built.add(program.name)
+        return compiler.Binary(b"", "", cached=True)
+
+    monkeypatch.setattr(compiler, "build", build), monkeypatch.setattr(triton_compiler, "build", build)
+    assert cli.main(["compile", "--arch", arch, "--format", "affine4+int8_g16", "--activation", "silu"]) == 0
+    on_cuda = {"routing", *(f"{kind}layer_silu_affine4_then_int8_g16_bf16" for kind in ("", "few_token_"))}
+    assert (on_cuda if arch == "sm_90" else {"gemm_affine4_bf16_gated_16", "gemm_int8_g16_bf16_plain_16"}) <= built
+    with pytest.raises(SystemExit):
+        cli.main(["compile", "--format", "affine4+int9"])
+    assert "invalid choice: 'affine4+int9'" in capsys.readouterr().err
 
 
 def test_compile_fills_tritons_cache(tmp_path, monkeypatch, capsys):

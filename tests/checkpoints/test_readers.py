@@ -261,14 +261,11 @@ def test_gguf_in_parts_and_among_other_files(tmp_path):
 @pytest.mark.parametrize(
     ("scheme", "name", "change", "message"),
     [
-        ("mxfp4", "down_exps.weight", (numpy.zeros((3, 128, 144), "u1"), gguf.GGMLQuantizationType.Q4_K), "Q4_K"),
-        ("mxfp4", "up_exps.weight", (numpy.zeros((3, 256, 72), "u1"), gguf.GGMLQuantizationType.Q4_0), "one format"),
         ("mxfp4", "up_exps.weight", 0xFF, "NaN"),
         ("int4_g32_fp16", "up_exps.weight", 0xFF, "NaN"),
         ("nvfp4", "up_exps.weight", 0x7F, "NaN"),
         ("nvfp4", "up_exps.scale", math.inf, "infinity"),
         ("nvfp4", "up_exps.scale", (numpy.ones(2, "f"), None), "holds 2 experts"),
-        ("mxfp4", "down_exps.scale", (numpy.full(3, 2, "f"), None), "only NVFP4"),
     ],
 )
 def test_bad_gguf_tensors_are_named(tmp_path, scheme, name, change, message):
@@ -299,7 +296,7 @@ GPTQ, MODELOPT, DEEPSEEK = (writers.gptq_v1, "int4_g32_fp16"), (writers.modelopt
         *((CT_INT4, suffix, None) for suffix in ("weight_scale", "weight_packed", "weight_zero_point")),
         (CT_INT4, "weight_scale", torch.full((96, 2), math.nan).bfloat16()),
         (CT_INT4, "weight_scale", torch.full((96, 2), -math.inf).bfloat16()),
-        (CT_INT4, "weight_scale", torch.ones(96, 2).half()),
+        (CT_INT4, "weight_scale", torch.full((96, 2), 1 + 2**-10).half()),  # beside BF16 scales below FP16's range
         (CT_INT4, "weight_scale", torch.ones(96, 2)),
         (CT_INT4, "weight_scale", torch.ones(96, 1).bfloat16()),
         (GPTQ, "scales", torch.ones(1, 96).half()),
@@ -319,7 +316,7 @@ GPTQ, MODELOPT, DEEPSEEK = (writers.gptq_v1, "int4_g32_fp16"), (writers.modelopt
         (GPTQ, "scales", torch.full((2, 96), math.inf).half()),
         (GPTQ, "qweight", torch.ones(8, 95).int()),
         (GPTQ, "qweight", torch.ones(16, 96).int()),  # 8 bits
-        (GPTQ, "qzeros", torch.ones(2, 24).int()),
+        (GPTQ, "qzeros", torch.ones(2, 36).int()),
         *((MODELOPT, "weight_scale_2", value) for value in (None, torch.tensor(math.nan), torch.ones(2))),
         (MODELOPT, "weight", torch.ones(96, 64).to(torch.float8_e4m3fn)),
         (MODELOPT, "weight", None),
@@ -331,6 +328,8 @@ GPTQ, MODELOPT, DEEPSEEK = (writers.gptq_v1, "int4_g32_fp16"), (writers.modelopt
 def test_bad_tensors_are_named(tmp_path, written, suffix, tensor):
     config, tensors = writers.checkpoint(samples.layer_weights(3, 64, 96, scheme=written[1]), written[0])
     tensors[f"{EXPERTS}.2.up_proj.{suffix}"] = tensor
+    if written is CT_INT4:
+        tensors[f"{EXPERTS}.0.up_proj.weight_scale"][0, 0] = 2.0**-26
     writers.save(tmp_path, config, {name: value for name, value in tensors.items() if value is not None})
     with pytest.raises(ValueError, match=rf"{EXPERTS}\.2\.up_proj\.\w") as refusal:
         tetrad.load_experts(tmp_path, 1)
@@ -339,7 +338,7 @@ def test_bad_tensors_are_named(tmp_path, written, suffix, tensor):
     assert tetrad.load_experts(tmp_path, 1, device="cpu", ep=(0, 2))(*inputs).isfinite().all()  # never read there
 
 
-@pytest.mark.parametrize("bits", [3, 8, 16])
+@pytest.mark.parametrize("bits", [2, 3, 16])
 def test_one_matrix_with_another_bit_width(tmp_path, bits):
     config, tensors = writers.checkpoint(samples.layer_weights(3, 64, 96, scheme="int4_g32_fp16"), writers.gptq_v1)
     module = f"{EXPERTS}.1.down_proj"

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tetrad
 from tetrad.formats import slices
 from tetrad.formats.rounding import Rounding
-from tetrad.integrations.transformers import quantizer, stock
+from tetrad.integrations.transformers import llama4, quantizer, stock
 
 from support import oracle, samples, tiny_models, writers
 
@@ -68,6 +68,8 @@ def test_sample_checkpoints(sample_model, real_device):
         ("int4_g64_zeros_fp16", writers.gptq_v2),
         ("int4_g128_zeros_fp16", writers.awq),
         ("mxfp4", writers.deepseek),
+        ("int8_g128", writers.compressed_tensors),
+        ("int8_g32_fp16", writers.gptq_v1),
     ],
 )
 def test_each_format_with_quantized_attention(scheme, writer, real_device, tmp_path):
@@ -119,6 +121,7 @@ def test_what_cannot_stay_packed_is_expanded_with_a_warning(tmp_path):
 
 def rounded(reference, format):
     """Rounds a stock model's experts in place, by way of their own forward's layout."""
+    llama4.describe_experts(reference)
     for module in filter(stock.is_experts, reference.modules()):
         for name in stock.matrices(module):
             for values in stock.split(module, name, getattr(module, name)).values():

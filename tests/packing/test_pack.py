@@ -38,7 +38,9 @@ def test_unpack_returns_the_same_values(real_device, monkeypatch, scheme, expert
 @pytest.mark.parametrize("k", [128, 2048])
 def test_packed_size_is_within_two_percent(scheme, k):
     w = samples.weight(2, 256, k, scheme=scheme)
-    stored = sum(tensor.nbytes for tensor in (w.codes, w.scales, w.zeros, w.global_scale) if tensor is not None)
+    stored = sum(
+        tensor.nbytes for tensor in (w.codes, w.scales, w.zeros, w.offsets, w.global_scale) if tensor is not None
+    )
     assert tetrad.pack(w).nbytes <= 1.02 * stored
 
 

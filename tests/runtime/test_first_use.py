@@ -148,7 +148,8 @@ def test_a_capture_puts_the_trial_off_to_the_next_eager_call(start, monkeypatch)
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_every_scheme_has_a_trial(start, scheme):
     start(Planted(SPOILERS["scaled"]))
-    for options in {}, {"input_format": scheme if "fp4" in scheme else "fp8"}:
+    quantized = [{"input_format": scheme}] if "fp4" in scheme else [{"input_format": "fp8"}] if "int4" in scheme else []
+    for options in {}, *quantized:
         with torch.inference_mode(), pytest.raises(WrongKernelError):
             every_call(scheme=scheme, dtype=torch.float16, **options)["layer"]()
 

@@ -2,6 +2,7 @@
 
 import math
 
+import gguf
 import torch
 
 GEMM_TOLERANCE = 6e-3
@@ -24,15 +25,19 @@ def power_of_two(exponents):
 def values(w, expert):
     """`expert` may be a slice, or ... for a weight without an expert axis."""
     codes, scales = w.codes[expert].long(), w.scales[expert]
-    columns = torch.arange(codes.shape[-1] * 2, device=codes.device)
-    pairs, groups = codes[..., columns // 2], columns // (len(columns) // scales.shape[-1])
-    nibbles = torch.where(columns % 2 == 0, pairs % 16, pairs // 16)
-    if w.format == "int4":
-        return (nibbles - (8 if w.zeros is None else w.zeros[expert][..., groups])) * scales.double()[..., groups]
+    bits = 8 if w.format.endswith("8") else 4
+    columns = torch.arange(codes.shape[-1] * 8 // bits, device=codes.device)
+    groups = columns // (len(columns) // scales.shape[-1])
+    codes = codes[..., columns * bits // 8] // 2 ** (columns * bits % 8) % 2**bits
+    if w.format == "iq4":
+        return torch.tensor(gguf.quants.IQ4_NL.kvalues, device=codes.device)[codes] * scales.double()[..., groups]
+    if w.format.startswith(("int", "affine")):
+        steps = codes - (2 ** (bits - 1) if w.zeros is None else w.zeros[expert][..., groups])
+        return steps * scales.double()[..., groups] + (0 if w.offsets is None else w.offsets[expert][..., groups])
     if w.format == "mxfp4":
-        return small_float(nibbles, 2, 1) * power_of_two(scales.long() - 127)[..., groups]
+        return small_float(codes, 2, 1) * power_of_two(scales.long() - 127)[..., groups]
     scales = small_float(scales.view(torch.uint8), 4, 3) * w.global_scale[expert].double()[..., None, None]
-    return small_float(nibbles, 2, 1) * scales[..., groups].reshape(nibbles.shape)
+    return small_float(codes, 2, 1) * scales[..., groups].reshape(codes.shape)
 
 
 def gemm(x, w, route_experts, top_k=1, weight_dtype=torch.float64):

@@ -116,6 +116,7 @@ ARCHITECTURES = {
         "hidden_size": 128,
     },
     "ergo": {},
+    "llama4_text": {"moe_layers": [0, 1, 2, 3]},
 }
 
 
@@ -128,7 +129,14 @@ def save_unquantized(name, folder, **options):
     auto = transformers.AutoModelForCausalLM if text_only else transformers.AutoModelForImageTextToText
     torch.manual_seed(0)
     reference = auto.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
-    if not (modules := list(filter(lambda each: hasattr(each, "_apply_gate"), reference.modules()))):
+    if not (
+        modules := list(
+            filter(
+                lambda each: hasattr(each, "_apply_gate") or type(each).__name__ == "Llama4TextExperts",
+                reference.modules(),
+            )
+        )
+    ):
         pytest.skip("in this release of transformers, it does not use the experts interface")
     for module in modules:
         for parameter in module.parameters(recurse=False):

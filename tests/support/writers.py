@@ -20,8 +20,21 @@ def words(values, order=range(8)):
     return sum(eights[..., source] << 4 * j for j, source in enumerate(order)).int()
 
 
+def bits_of(w):
+    return 8 if w.format == "int8" else 4
+
+
+def codes_of(w, e):
+    return w.codes[e] if bits_of(w) == 8 else nibbles(w.codes[e])
+
+
+def own_words(w, values):
+    """A byte is two nibbles, the low one first."""
+    return words(nibbles(values) if bits_of(w) == 8 else values)
+
+
 def zeros_of(w, e):
-    return torch.full(w.scales.shape[1:], 8) if w.zeros is None else w.zeros[e]
+    return torch.full(w.scales.shape[1:], 2 ** (bits_of(w) - 1)) if w.zeros is None else w.zeros[e]
 
 
 # Each of these gives one expert's tensors by suffix.
@@ -31,17 +44,18 @@ def compressed_tensors(w, e):
     tensors = {"weight_packed": w.codes[e], "weight_scale": w.scales[e]}
     if w.format == "nvfp4":
         tensors |= {"weight_global_scale": 1 / w.global_scale[e : e + 1], "input_global_scale": torch.ones(1)}
-    if w.format == "int4":
-        tensors |= {"weight_packed": words(nibbles(w.codes[e])), "weight_shape": torch.tensor(w.shape[1:])}
-    return tensors if w.zeros is None else tensors | {"weight_zero_point": words(w.zeros[e].T).T}
+    if "int" in w.format:
+        tensors |= {"weight_packed": own_words(w, codes_of(w, e)), "weight_shape": torch.tensor(w.shape[1:])}
+    return tensors if w.zeros is None else tensors | {"weight_zero_point": own_words(w, w.zeros[e].T).T}
 
 
 def gptq_v2(w, e):
-    return {"qweight": words(nibbles(w.codes[e])).T, "qzeros": words(zeros_of(w, e).T), "scales": w.scales[e].T}
+    packed = {"qweight": own_words(w, codes_of(w, e)).T, "qzeros": own_words(w, zeros_of(w, e).T)}
+    return packed | {"scales": w.scales[e].T}
 
 
 def gptq_v1(w, e):
-    return gptq_v2(w, e) | {"qzeros": gptq_v2(w, e)["qzeros"] - 0x11111111}
+    return gptq_v2(w, e) | {"qzeros": gptq_v2(w, e)["qzeros"] - (0x01010101 if bits_of(w) == 8 else 0x11111111)}
 
 
 def awq(w, e):
@@ -61,10 +75,10 @@ def deepseek(w, e):
 def _settings(writer, w):
     group = -1 if w.scales.shape[-1] == 1 else w.group_size
     if writer is compressed_tensors:
-        scheme = {"type": "int" if w.format == "int4" else "float", "num_bits": 4, "symmetric": w.zeros is None}
+        scheme = {"type": "int" if "int" in w.format else "float", "num_bits": bits_of(w), "symmetric": w.zeros is None}
         scheme |= {"strategy": "channel"} if group == -1 else {"strategy": "group", "group_size": group}
         return {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": scheme}}}
-    return {"bits": 4, "group_size": group} | {
+    return {"bits": bits_of(w), "group_size": group} | {
         gptq_v1: {"quant_method": "gptq"},
         gptq_v2: {"quant_method": "gptq", "checkpoint_format": "gptq_v2"},
         awq: {"quant_method": "awq", "version": "GEMM"},
@@ -124,12 +138,40 @@ def gguf_tensors(weights):
     return tensors
 
 
-def save_gguf(path, tensors, architecture="qwen3moe", fields=None, **options):
+# Where a block of each type has its FP16 numbers
+_HALVES = {"Q4_1": (0, 2), "Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "MXFP4": (), "NVFP4": ()}
+
+
+def random_blocks(kind, *shape, seed=0):
+    """A tensor of this GGUF type and shape, as save_gguf takes it. Its values are about 1 / sqrt(columns)."""
+    ggml_type, random = gguf.GGMLQuantizationType[kind], numpy.random.default_rng(seed)
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type]
+    blocks = random.integers(256, size=(*shape[:-1], shape[-1] // block_values, block_bytes), dtype=numpy.uint8)
+
+    def set_halves(size):
+        scales = size * random.uniform(0.5, 1.5, (*blocks.shape[:-1], 1))
+        lowest = {"Q4_1": -8, "Q5_1": -16, "Q4_K": 8, "Q5_K": 16}.get(kind)
+        for at, factor in zip(_HALVES.get(kind, (0,)), (1, lowest), strict=False):
+            blocks[..., at : at + 2] = (scales * factor).astype(numpy.float16).view(numpy.uint8)
+
+    if kind == "MXFP4":
+        blocks[..., 0] = 120 + blocks[..., 0] % 3
+    if kind == "NVFP4":
+        blocks[..., :4] = 8 + blocks[..., :4] % 16
+    data = blocks.reshape(*shape[:-1], -1)
+    set_halves(1)
+    set_halves(1 / (gguf.quants.dequantize(data, ggml_type).std() * shape[-1] ** 0.5))
+    return data, ggml_type
+
+
+def save_gguf(path, tensors, architecture="qwen3moe", fields=None, dense_layer=True, **options):
     writer = gguf.GGUFWriter(path, architecture, **options)
     for key, value in (fields or {}).items():
         adders = {list: writer.add_array, bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
+        adders[str] = writer.add_string
         adders[type(value)](key, value)
-    writer.add_tensor("blk.0.ffn_up.weight", numpy.ones((2, 32), numpy.float32))
+    if dense_layer:
+        writer.add_tensor("blk.0.ffn_up.weight", numpy.ones((2, 32), numpy.float32))
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()

@@ -10,6 +10,7 @@ from tetrad.api.layer_weights import LayerWeights, PackedLayer, pack_layer, repa
 from tetrad.api.packed_module import PackedModule
 from tetrad.backends.operations import LayerTensors
 from tetrad.formats import inputs
+from tetrad.formats.catalog import layer_scheme_name
 from tetrad.formats.weight import QuantizedWeight
 from tetrad.specs import activations, checks
 from tetrad.specs.dtypes import INDICES, INT32
@@ -24,7 +25,8 @@ class Experts(PackedModule):
 
     Args:
         gate, up: [E, I, H]. `gate` is None for an ungated layer, which computes down(activation(up(x))).
-        down: [E, H, I]. All three have one format and one type of scales.
+            If their formats differ, both are held in the narrowest one that has all their values.
+        down: [E, H, I], in any format. With `input_format`, all three need one format and one type of scales.
         activation: "silu", "gelu", "gelu_tanh", "relu2", "gpt_oss_swiglu" or "situ".
         input_format: x and the intermediate are quantized to it. "fp8" is for INT4 and MXFP4 weights, and "mxfp4" and
             "nvfp4" for weights of that format.
@@ -95,6 +97,7 @@ class Experts(PackedModule):
 
     @property
     def format(self) -> str:
+        """That of gate and up."""
         return self._runner.layer.gate_up.scheme.format.name
 
     @property
@@ -155,7 +158,7 @@ class Experts(PackedModule):
     def extra_repr(self) -> str:
         layer = self._runner.layer
         sizes = f"experts={self.num_experts}, hidden={self.hidden_size}, intermediate={self.intermediate_size}"
-        return f"{sizes}, format={layer.gate_up.scheme.name}, activation={layer.activation.name}"
+        return f"{sizes}, format={layer_scheme_name(*layer.schemes)}, activation={layer.activation.name}"
 
 
 def packed_layer_of(experts: Experts) -> PackedLayer:

@@ -8,9 +8,11 @@ from torch import Tensor
 from tetrad.api.arguments import Dtypes
 from tetrad.api.layer import LayerRunner
 from tetrad.backends.operations import Layer
-from tetrad.formats.base import Order
+from tetrad.formats.base import Scheme
+from tetrad.formats.catalog import check_meets, layer_scheme_name
 from tetrad.formats.inputs import UNQUANTIZED, InputKind
-from tetrad.formats.weight import QuantizedWeight
+from tetrad.formats.weight import QuantizedWeight, format_of
+from tetrad.formats.widening import describe, in_one_format
 from tetrad.packing import packer
 from tetrad.packing.packer import Projection
 from tetrad.specs import checks
@@ -54,12 +56,12 @@ def pack_layer(
 ) -> PackedLayer:
     """The options are those of `Experts`. With `gathered`, each call must bring input_columns."""
     check_dtype(dtype)
-    gemms = _checked_gemms(weights, gathered)
-    scheme = packer.choose_scheme([*gemms.gate_up, *gemms.down], input_kind)
+    gemms = _checked_gemms(weights, gathered, input_kind)
+    first, second = _schemes(gemms, input_kind)
     layer = Layer(
         experts=weights.up.shape[0],
-        gate_up=packer.layout_for(gemms.gate_up, scheme),
-        down=packer.layout_for(gemms.down, scheme),
+        gate_up=packer.layout_for(gemms.gate_up, first),
+        down=packer.layout_for(gemms.down, second),
         activation=activation,
         input_kind=input_kind,
         batch_invariant=bool(batch_invariant),
@@ -74,17 +76,16 @@ def pack_layer(
 def repack_layer(weights: LayerWeights, packed: PackedLayer) -> PackedLayer:
     """Into the same tensors. The result has a new runner. On an error nothing changes."""
     layer = packed.runner.layer
-    gemms = _checked_gemms(weights, layer.gathered)
+    gemms = _checked_gemms(weights, layer.gathered, layer.input_kind)
     for name, w, shape in (
         ("up", weights.up, (layer.experts, layer.intermediate, layer.gate_up.k)),
         ("down", weights.down, (layer.experts, layer.hidden, layer.intermediate)),
     ):
         if w.shape != shape:
             raise ValueError(f"{name} must have this layer's shape {list(shape)}, got {list(w.shape)}")
-    given = packer.choose_scheme([*gemms.gate_up, *gemms.down], UNQUANTIZED)
-    for layout in layer.gate_up, layer.down:
-        if given != layout.scheme._replace(order=Order.FRAGMENTS):
-            raise ValueError(f"gate, up and down are {given.name}, but this layer holds {layout.scheme.name}")
+    if (given := _schemes(gemms, layer.input_kind)) != layer.schemes:
+        held = layer_scheme_name(*layer.schemes)
+        raise ValueError(f"gate, up and down are {layer_scheme_name(*given)}, but this layer holds {held}")
     if (weights.gate is not None) != layer.activation.gated:
         raise ValueError("gate must be None exactly if the layer was built without one")
     for projections, layout in (gemms.gate_up, layer.gate_up), (gemms.down, layer.down):
@@ -114,7 +115,34 @@ def _fill(gemms: _Gemms, layer: Layer, dtypes: Dtypes, gate_up: Tensor, down: Te
     return PackedLayer(runner, gate_up, down)
 
 
-def _checked_gemms(weights: LayerWeights, gathered: bool) -> _Gemms:
+def _schemes(gemms: _Gemms, input_kind: InputKind) -> tuple[Scheme, Scheme]:
+    """GEMMs of one format share a scheme, and so a decoder: a kernel with two takes twice as long to compile."""
+    if describe(gemms.gate_up[0].weight) == describe(gemms.down[0].weight):
+        shared = packer.choose_scheme([*gemms.gate_up, *gemms.down], input_kind)
+        return shared, shared
+    return packer.choose_scheme(gemms.gate_up, input_kind), packer.choose_scheme(gemms.down, input_kind)
+
+
+def _check_one_format(projections: list[Projection], input_kind: InputKind) -> None:
+    first = projections[0]
+    for name, w, _ in projections:
+        check_meets(input_kind, format_of(w), name)
+        if describe(w) != describe(first.weight):
+            raise ValueError(
+                f"{name} is {describe(w)}, but {first.name} is {describe(first.weight)}; "
+                "with input_format, a layer has one format"
+            )
+
+
+def _in_one_format(gate_up: list[Projection]) -> list[Projection]:
+    weights = in_one_format([each.weight for each in gate_up])
+    if weights is None:
+        found = " and ".join(f"{name} is {describe(w)}" for name, w, _ in gate_up)
+        raise ValueError(f"{found}, but no one format holds both exactly; give them one type of scales")
+    return [each._replace(weight=w) for each, w in zip(gate_up, weights, strict=True)]
+
+
+def _checked_gemms(weights: LayerWeights, gathered: bool, input_kind: InputKind) -> _Gemms:
     up = weights.up
     checks.instance("up", up, QuantizedWeight)
     if len(up.shape) != 3:
@@ -136,7 +164,8 @@ def _checked_gemms(weights: LayerWeights, gathered: bool) -> _Gemms:
         return Projection(name, weight, bias)
 
     gate = [] if weights.gate is None else [checked("gate", weights.gate, weights.gate_bias, intermediate, columns)]
-    return _Gemms(
-        gate_up=[*gate, checked("up", up, weights.up_bias, intermediate, columns)],
-        down=[checked("down", weights.down, weights.down_bias, hidden, intermediate)],
-    )
+    gate_up = [*gate, checked("up", up, weights.up_bias, intermediate, columns)]
+    down = [checked("down", weights.down, weights.down_bias, hidden, intermediate)]
+    if input_kind.quantizes:
+        _check_one_format(gate_up + down, input_kind)
+    return _Gemms(_in_one_format(gate_up), down)

@@ -40,7 +40,7 @@ class WideMatrix(nn.Module):
 
 
 class PackedMatrix(PackedModule):
-    """In 4 bits, on `linear`. With `order`, its column c meets x[:, order[c]]."""
+    """Quantized, on `linear`. With `order`, its column c meets x[:, order[c]]."""
 
     data: Tensor
     bias: Tensor | None

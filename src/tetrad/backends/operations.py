@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from tetrad.formats.base import Scheme
 from tetrad.formats.inputs.base import InputKind
 from tetrad.packing.layout import Layout
 from tetrad.specs.activations import Activation
@@ -44,6 +45,10 @@ class Layer(NamedTuple):
     input_kind: InputKind
     batch_invariant: bool
     gathered: bool = False  # each route has its own row of x, gathered through input_columns
+
+    @property
+    def schemes(self) -> tuple[Scheme, Scheme]:
+        return self.gate_up.scheme, self.down.scheme
 
     @property
     def hidden(self) -> int:

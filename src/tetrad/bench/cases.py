@@ -15,7 +15,7 @@ class Shape:
     hidden: int
     intermediate: int
     top_k: int
-    scheme: str = "int4_g32"
+    scheme: str = "int4_g32"  # as a layer prints it
     gpt_oss: bool = False  # its activation, and biases
     input_format: str | None = None
 
@@ -35,10 +35,11 @@ GPT_OSS = Shape("gpt-oss-120b MXFP4", 128, 2880, 2880, 4, "mxfp4", gpt_oss=True)
 
 MASKED_CAPACITY = 256
 _SCHEME_NAMES = {"mxfp4": "MXFP4", "nvfp4": "NVFP4", "int4_g128_zeros": "INT4 g128 with zeros"}
+_GGUF_NAMES = {"affine4+int8_g16": "Q4_K with a Q6_K down", "affine4": "Q4_K", "iq4": "IQ4_XS"}
 
 
 def in_scheme(shape: Shape, scheme: str) -> Shape:
-    return replace(shape, name=f"{shape.name} {_SCHEME_NAMES[scheme]}", scheme=scheme)
+    return replace(shape, name=f"{shape.name} {(_SCHEME_NAMES | _GGUF_NAMES)[scheme]}", scheme=scheme)
 
 
 def in_fp4(shape: Shape, format: str) -> Shape:
@@ -138,6 +139,12 @@ MODELS = [
     for tokens in (1, 32, 512, 8192)
 ]
 
+GGUF = [
+    Case(shape, "layer", tokens)
+    for shape in (QWEN, *(in_scheme(QWEN, scheme) for scheme in _GGUF_NAMES))
+    for tokens in (1, 64, 4096)
+]
+
 _MATRICES = [
     Shape(f"NVFP4 K {k}, N {n}", 1, k, n, 1, "nvfp4")
     for k, n in ((5120, 5120), (5120, 17408), (17408, 5120), (5120, 1024))
@@ -169,4 +176,4 @@ FP8 = [
 ]
 
 SUITES = {"gemm": GEMM, "layer": LAYER, "other": OTHER, "formats": KIMI_FORMATS + MODELS}
-SUITES |= {"dense": DENSE_DECODING + DENSE, "backends": BACKENDS + W4A4, "fp8": FP8, "steps": STEPS}
+SUITES |= {"dense": DENSE_DECODING + DENSE, "backends": BACKENDS + W4A4, "fp8": FP8, "steps": STEPS, "gguf": GGUF}

@@ -45,7 +45,7 @@ class Runner:
 
     def run(self, model: Model, cases: list[Case]) -> Iterator[Row]:
         contenders: list[Contender] = [Tetrad(model)]
-        if self._against and model.shape.input_kind not in FP4:
+        if self._against and model.shape.input_kind not in FP4 and model.has_common_formats:
             from tetrad.bench.rivals.humming import Humming
 
             contenders.append(Humming(model, cases))

@@ -1,8 +1,8 @@
 """Seeded weights and inputs for a case, and the float64 results that they should give."""
 
 import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,25 +10,19 @@ from torch import Tensor
 
 from tetrad.api.experts import Experts
 from tetrad.bench.cases import MASKED_CAPACITY, Case, Shape
-from tetrad.formats.base import Format
-from tetrad.formats.catalog import SCHEMES
+from tetrad.formats.base import Encoded
+from tetrad.formats.catalog import ROUNDED_FORMATS, SCHEMES
 from tetrad.formats.inputs import UNQUANTIZED
-from tetrad.formats.mxfp4 import MXFP4
-from tetrad.formats.nvfp4 import NVFP4
+from tetrad.formats.seeded import seeded_weight
 from tetrad.formats.slices import Part
-from tetrad.formats.weight import QuantizedWeight, format_of, rows_of, shared_input_scale
+from tetrad.formats.weight import QuantizedWeight, encoded_of, format_of, rows_of, shared_input_scale, with_encoded
+from tetrad.formats.widening import describe
 from tetrad.packing import packer
 from tetrad.specs import activations
 from tetrad.specs.sizes import ceil_div
 
 STAGES = ("gate_up", "down")
 _COLD_BYTES = 256 << 20  # of a dense weight's copies: five times Hopper's L2
-_GLOBAL_SCALE = 4e-5
-# From seeded BF16 scales to a format's own, of about the same size.
-_OWN_SCALES: dict[Format, Callable[[Tensor], Tensor]] = {
-    MXFP4: lambda scales: (scales.float().log2() + 128).byte(),
-    NVFP4: lambda scales: (scales * 4e4).to(torch.float8_e4m3fn),
-}
 
 
 @dataclass(frozen=True)
@@ -46,6 +40,12 @@ class Model:
         constants = (self.options.get(name) for name in ("limit", "alpha", "beta"))
         return activations.resolve(self.options.get("activation", "silu"), self.gate is not None, *constants)
 
+    @property
+    def has_common_formats(self) -> bool:
+        """One of those that other libraries run too, throughout."""
+        formats = {w.format for w in (self.gate, self.up, self.down) if w is not None}
+        return len(formats) == 1 and formats <= ROUNDED_FORMATS.keys()
+
     def experts(self) -> Experts:
         return Experts(self.gate, self.up, self.down, input_format=self.shape.input_format, **self.options)
 
@@ -54,30 +54,20 @@ class Model:
         """The weight of each single GEMM. gate_up has the gate's rows, then up's, under up's global scale."""
         gate, both = self.gate, self.up
         if gate is not None:
-            alike = gate.group_size == both.group_size and (gate.zeros is None) == (both.zeros is None)
-            first = gate if alike else both
-            zeros = None if first.zeros is None or both.zeros is None else torch.cat([first.zeros, both.zeros], 1)
-            codes, scales = torch.cat([first.codes, both.codes], 1), torch.cat([first.scales, both.scales], 1)
-            both = replace(both, codes=codes, scales=scales, zeros=zeros)
+            alike = describe(gate) == describe(both) and gate.group_size == both.group_size
+            first = gate if alike and (gate.zeros is None) == (both.zeros is None) else both
+            rows = Encoded.join([encoded_of(first), encoded_of(both)], lambda halves: torch.cat(halves, 1))
+            both = with_encoded(both, rows)
         return {"gate_up": both, "down": self.down, "dense": self.up}
 
 
 def random_model(shape: Shape, device: torch.device) -> Model:
-    """Codes and zero points are uniform, and the scales of every format make values of about 0.03."""
-    source: dict[str, Any] = {"device": device, "generator": torch.Generator(device).manual_seed(0)}
-    scheme = SCHEMES[shape.scheme]
-    format = scheme.format
-
-    def weight(n: int, k: int) -> QuantizedWeight:
-        codes = torch.randint(256, (shape.experts, n, k // 2), dtype=torch.uint8, **source)
-        scales = torch.rand(shape.experts, n, k // scheme.group, dtype=torch.bfloat16, **source) * 0.008 + 0.002
-        zeros = torch.randint(16, scales.shape, dtype=torch.uint8, **source) if scheme.zeros else None
-        global_scale = torch.full((shape.experts,), _GLOBAL_SCALE, device=device) if format.has_global_scale else None
-        own_scales = _OWN_SCALES[format](scales) if format in _OWN_SCALES else scales
-        return QuantizedWeight(codes, own_scales, format.name, zeros, global_scale)
-
+    generator = torch.Generator(device).manual_seed(0)
+    schemes = [SCHEMES[name] for name in shape.scheme.split("+")]
     sizes = {"gate": shape.intermediate, "up": shape.intermediate, "down": shape.hidden}
-    gate, up, down = (weight(n, shape.hidden + shape.intermediate - n) for n in sizes.values())
+    gate, up = (seeded_weight(schemes[0], shape.experts, shape.intermediate, shape.hidden, generator) for _ in range(2))
+    down = seeded_weight(schemes[-1], shape.experts, shape.hidden, shape.intermediate, generator)
+    source: dict[str, Any] = {"device": device, "generator": generator}
     options: dict[str, Any] = {}
     if shape.gpt_oss:
         options = {f"{name}_bias": torch.randn(shape.experts, n, **source).bfloat16() for name, n in sizes.items()}
@@ -121,8 +111,9 @@ class Workload:
 
     def weight_bytes(self) -> int:
         active = self.route_experts[self.route_experts >= 0].unique().numel()
-        zeros = sum(w.zeros[0].nbytes // 2 for w in self.weights if w.zeros is not None)
-        return active * (zeros + sum(w.codes[0].nbytes + w.scales[0].nbytes for w in self.weights))
+        zeros = sum(format_of(w).code_bytes(w.zeros[0].numel()) for w in self.weights if w.zeros is not None)
+        offsets = sum(w.offsets[0].nbytes for w in self.weights if w.offsets is not None)
+        return active * (zeros + offsets + sum(w.codes[0].nbytes + w.scales[0].nbytes for w in self.weights))
 
     def least_bytes(self) -> int:
         """Active weights, live inputs and live outputs, once each."""
@@ -177,7 +168,8 @@ class Workload:
 
     def _values(self, w: QuantizedWeight, expert: int) -> Tensor:
         rows = rows_of(w, Part(slice(expert, expert + 1)))
-        scheme = packer.choose_scheme([packer.Projection("w", each) for each in self.weights], UNQUANTIZED)
         values = format_of(w).dequantize(rows, torch.float64)
-        values = self.case.shape.input_kind.weight_values(scheme, values, rows.scales)
+        if (kind := self.case.shape.input_kind).quantizes:
+            scheme = packer.choose_scheme([packer.Projection("w", each) for each in self.weights], UNQUANTIZED)
+            values = kind.weight_values(scheme, values, rows.scales)
         return values[0] if w.global_scale is None else values[0] * w.global_scale[expert]

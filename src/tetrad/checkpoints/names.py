@@ -168,7 +168,7 @@ def _count_experts(checkpoint: Checkpoint, tensors: list[Found]) -> int:
 def _is_transposed(checkpoint: Checkpoint, prefixes: _Prefixes) -> bool:
     """Some models stack gate_up as [E, H, 2 * I] and down as [E, I, H]. ModelOpt halves the H and the I."""
     stacks = [prefixes.get(projection, {}).get(None) for projection in ("gate_up", "down")]
-    stacks = [f"{name}.weight" if name and name.endswith((".fc1", ".fc2")) else name for name in stacks]  # Aria's
+    stacks = [name and Module(checkpoint, name).name("weight") for name in stacks]
     first, second = (
         checkpoint.shape(name)[1:] if name and name in checkpoint.contents.names else [] for name in stacks
     )

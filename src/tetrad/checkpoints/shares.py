@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tetrad.checkpoints.readers.matrices import regrouped
 from tetrad.checkpoints.readers.module import DAMAGED, RUNS
 from tetrad.checkpoints.readers.projections import Projection
-from tetrad.formats.weight import QuantizedWeight, format_of
+from tetrad.formats.base import Encoded
+from tetrad.formats.weight import QuantizedWeight, encoded_of, format_of, regrouped, with_encoded
+from tetrad.formats.widening import describe, in_one_format
 from tetrad.specs import checks
 
 
@@ -37,7 +38,8 @@ def assemble(layer: dict[str, list[Projection]], tp: tuple[int, int]) -> dict[st
     """The weights, biases and input_columns of `Experts`."""
     _check_agreement(layer)
     arguments: dict[str, Any] = {"gate": None}
-    downs, inputs = layer["down"], {name: each for name, each in layer.items() if name != "down"}
+    downs = _in_one_format({"down": layer["down"]})["down"]
+    inputs = _in_one_format({name: each for name, each in layer.items() if name != "down"})
     features, unit = features_of(downs, tp)
     for name, projections in inputs.items():
         # Down's shuffled groups cost nothing: the features are computed in its order.
@@ -54,9 +56,6 @@ def assemble(layer: dict[str, list[Projection]], tp: tuple[int, int]) -> dict[st
 
 
 def _check_agreement(layer: dict[str, list[Projection]]) -> None:
-    def kind(w: QuantizedWeight) -> str:
-        return f"{w.format} with {w.scales.dtype} scales"
-
     first = layer["up"][0]
     intermediate, hidden = first.weight.shape
     # Tensors that all contradict the settings are believed. One that does so alone is damaged.
@@ -67,16 +66,29 @@ def _check_agreement(layer: dict[str, list[Projection]]) -> None:
         for each in projections:
             module = each.module
             if each.weight.shape != shape:
-                problem = f"gives the shape {list(each.weight.shape)} at 4 bits, but {first.module.name(first.suffix)}"
-                module.refuse(each.suffix, f"{problem} makes it {list(shape)}. {RUNS}")
-            if kind(each.weight) != kind(first.weight):
-                other = f"{first.module.name(first.scales_suffix)} to {kind(first.weight)}"
-                way_out = "use a copy with one format for all of a layer's experts"
-                module.refuse(each.scales_suffix, f"belongs to {kind(each.weight)}, but {other}; {way_out}")
+                problem = f"gives the shape {list(each.weight.shape)} as {each.weight.format}"
+                module.refuse(
+                    each.suffix, f"{problem}, but {first.module.name(first.suffix)} makes it {list(shape)}. {RUNS}"
+                )
             if each.unstated_groups and stated_groups:
                 module.refuse(each.scales_suffix, f"has a shape that fits no group_size of the config; {DAMAGED}")
             if biased and each.bias is None:
                 module.refuse("bias", f"is missing, though other experts have one; {DAMAGED}")
+
+
+def _in_one_format(by_role: dict[str, list[Projection]]) -> dict[str, list[Projection]]:
+    """Those of one GEMM. GGUF's scales may be rounded for that, as they are where a block has two."""
+    every = list(chain(*by_role.values()))
+    first = every[0]
+    is_gguf = first.suffix == "weight" and first.module.checkpoint.block_type(first.module.name("weight")) is not None
+    weights = in_one_format([each.weight for each in every], may_round_scales=is_gguf)
+    if weights is None:
+        odd = next(each for each in every if describe(each.weight) != describe(first.weight))
+        other = f"{first.module.name(first.scales_suffix)} to {describe(first.weight)}"
+        way_out = "no one format holds both exactly, so use a copy that has one for all of these experts"
+        odd.module.refuse(odd.scales_suffix, f"belongs to {describe(odd.weight)}, but {other}; {way_out}")
+    widened = iter(weights)
+    return {role: [replace(each, weight=next(widened)) for each in own] for role, own in by_role.items()}
 
 
 def features_of(downs: list[Projection], tp: tuple[int, int]) -> tuple[slice, int]:
@@ -92,23 +104,25 @@ def features_of(downs: list[Projection], tp: tuple[int, int]) -> tuple[slice, in
 
 
 def columns(w: QuantizedWeight, features: slice, unit: int) -> QuantizedWeight:
-    codes = w.codes[:, features.start // 2 : features.stop // 2]
-    if format_of(w).allows_whole_rows and w.scales.shape[1] == 1:
+    format = format_of(w)
+    codes = w.codes[:, format.code_bytes(features.start) : format.code_bytes(features.stop)]
+    if format.allows_whole_rows and w.scales.shape[1] == 1:
         return replace(w, codes=codes)
-    w, groups = regrouped(w, unit), slice(features.start // unit, features.stop // unit)
-    return replace(w, codes=codes, scales=w.scales[:, groups], zeros=None if w.zeros is None else w.zeros[:, groups])
+    groups = slice(features.start // unit, features.stop // unit)
+    own = encoded_of(regrouped(w, unit)).map_groups(lambda tensor: tensor[:, groups])
+    return with_encoded(w, own._replace(codes=codes))
 
 
 def joined(matrices: list[QuantizedWeight], join: Callable[[list[Tensor]], Tensor] = torch.stack) -> QuantizedWeight:
     """Matrices as one stack; or with torch.cat, stacks as one."""
     format, group = matrices[0].format, math.gcd(*(w.group_size for w in matrices))
-    matrices, zeros = [regrouped(w, group) for w in matrices], None
+    matrices = [regrouped(w, group) for w in matrices]
     if any(w.zeros is not None for w in matrices):
-        zeros = join([_zeros(w) for w in matrices])
-    codes, scales = join([w.codes for w in matrices]), join([w.scales for w in matrices])
+        matrices = [replace(w, zeros=_zeros(w)) for w in matrices]
+    codes, scales, zeros, offsets = Encoded.join([encoded_of(w) for w in matrices], join)
     global_scales = [w.global_scale for w in matrices if w.global_scale is not None]
     if not global_scales:
-        return QuantizedWeight(codes, scales, format, zeros)
+        return QuantizedWeight(codes, scales, format, zeros, offsets=offsets)
     pairs = zip(matrices, global_scales, strict=True)
     given = torch.cat([torch.zeros_like(own) if w.input_scale is None else w.input_scale for w, own in pairs])
     return QuantizedWeight(codes, scales, format, zeros, torch.cat(global_scales), given if given.any() else None)

@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layer", type=int, help="the checkpoint's layer (default: its first expert layer)")
     parser.add_argument("--ep", type=int, default=1, metavar="N", help="take the first of N expert-parallel ranks")
     parser.add_argument("--tp", type=int, default=1, metavar="N", help="take the first of N tensor-parallel ranks")
-    parser.add_argument("--quantize", choices=catalog.FORMATS, help="for a checkpoint that is not quantized")
+    parser.add_argument("--quantize", choices=catalog.ROUNDED_FORMATS, help="for a checkpoint that is not quantized")
     parser.add_argument("--activation", choices=FORMULAS, help="in place of the checkpoint's own")
     parser.add_argument("--limit", type=float, help="clamp gate and up at this, in place of the checkpoint's own")
     parser.add_argument("--input-format", choices=inputs.NAMES, help="quantize the activations too")
@@ -112,6 +112,11 @@ def _run(args: argparse.Namespace) -> None:
     if "costs" in suites:
         save(costs=costs.measure(device))
         print(*(f"{name}: {value:.4g}" for name, value in report["costs"].items()), sep="\n")
+    if "gguf" in suites:
+        from tetrad.bench import gguf_files
+
+        save(gguf=gguf_files.measure(device))
+        print(*(f"{name}: {value:.4g}" for name, value in report["gguf"].items()), sep="\n")
     if "quantizing" in suites:
         from tetrad.bench import quantizing
 
@@ -195,6 +200,10 @@ def _checkpoint_jobs(args: argparse.Namespace, tokens: list[int], device: torch.
     )
     catalog.check_meets(shape.input_kind, format_of(up), "the checkpoint")
     model = Model(shape, gate, up, down, options)
+    if args.against and not model.has_common_formats:
+        raise ValueError(
+            f"--against {args.against} needs one 4-bit format, but this layer has {up.format} and {down.format}"
+        )
     return [(lambda: model, _cases(shape, tokens, device))]
 
 

@@ -25,6 +25,7 @@ _MAX_THREADS = 8
 
 # By a program's name, a function that compiles it and says whether it was in the cache.
 _Builds = dict[str, Callable[[], bool]]
+_Named = tuple[Scheme, ...]  # by one --format: a scheme, or those of a mixed layer's two GEMMs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,9 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format",
         action="append",
-        choices=catalog.ALL_SCHEMES,
+        type=_checked_name,
         metavar="NAME",
-        help="as a layer prints it: int4_g32, mxfp4, nvfp4_w4a4, int4_g128_zeros_fp16, ...; may be repeated",
+        help="as a layer prints it: int4_g32, mxfp4, nvfp4_w4a4, affine4+int8_g16, ...; may be repeated",
     )
     parser.add_argument("--dtype", choices=_DTYPES, default="bfloat16", help="of the activations (default: bfloat16)")
     parser.add_argument(
@@ -45,11 +46,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     arch, builds = _architecture(args.arch), _Builds()
-    for backend, schemes in _schemes_by_backend(arch, args).items():
+    for backend, named in _schemes_by_backend(arch, args).items():
         if backend is TRITON:
-            builds |= _triton_builds(arch, schemes, args)
+            builds |= _triton_builds(arch, [scheme for each in named for scheme in each], args)
         else:
-            builds |= _cuda_builds(WGMMA_CONFIG if backend is WGMMA else mma_config(arch), arch, schemes, args)
+            builds |= _cuda_builds(WGMMA_CONFIG if backend is WGMMA else mma_config(arch), arch, named, args)
 
     def build(name: str) -> str:
         start = time.perf_counter()
@@ -64,6 +65,15 @@ def run(args: argparse.Namespace) -> None:
     print(f"{len(builds)} programs for {arch} are in {folder}")
 
 
+def _checked_name(name: str) -> str:
+    parts = name.split("+")
+    known = catalog.ALL_SCHEMES if len(parts) == 1 else catalog.SCHEMES
+    if len(parts) > 2 or not all(part in known for part in parts):
+        choices = f"choose from {', '.join(catalog.ALL_SCHEMES)}, or join two for 16-bit activations by +"
+        raise argparse.ArgumentTypeError(f"invalid choice: {name!r} ({choices})")
+    return name
+
+
 def _architecture(spelling: str) -> str:
     """It also takes 9.0, sm90 and sm_90a."""
     digits = re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)[af]?", spelling.lower())
@@ -73,27 +83,32 @@ def _architecture(spelling: str) -> str:
     return arch
 
 
-def _schemes_by_backend(arch: str, args: argparse.Namespace) -> dict[BackendOption, list[Scheme]]:
+def _schemes_by_backend(arch: str, args: argparse.Namespace) -> dict[BackendOption, list[_Named]]:
     names = args.format or ["int4_g32", *(f"{format}_w4a4" for format in CHIPS[arch].fp4_formats)]
-    by_backend: dict[BackendOption, list[Scheme]] = {}
-    for scheme in (catalog.ALL_SCHEMES[name] for name in dict.fromkeys(names)):
-        kind = inputs.sole_kind(scheme) or inputs.kind_named(args.input_format)
-        catalog.check_meets(kind, scheme.format, "--format")
+    by_backend: dict[BackendOption, list[_Named]] = {}
+    for name in dict.fromkeys(names):
+        schemes = tuple(catalog.ALL_SCHEMES[part] for part in dict.fromkeys(name.split("+")))
+        kind = inputs.sole_kind(schemes[0]) or inputs.kind_named(args.input_format)
+        catalog.check_meets(kind, schemes[0].format, "--format")
+        if kind.quantizes and len(schemes) > 1:
+            raise ValueError(f"--format {name} is a mixed layer, which takes no --input-format")
         backend = choice.choose(Target(arch, arch), kind)
         if kind is inputs.FP8_INPUT and backend is not WGMMA:
             raise ValueError(f"FP8 activations have kernels only for --arch sm_90, not for {arch}")
         if backend is PYTORCH:
-            raise ValueError(f"{scheme.name} on {arch} needs Triton, which `pip install .[compile]` brings")
-        by_backend.setdefault(backend, []).append(scheme)
+            raise ValueError(f"{name} on {arch} needs Triton, which `pip install .[compile]` brings")
+        by_backend.setdefault(backend, []).append(schemes)
     return by_backend
 
 
-def _cuda_builds(config: Config, arch: str, schemes: list[Scheme], args: argparse.Namespace) -> _Builds:
+def _cuda_builds(config: Config, arch: str, named: list[_Named], args: argparse.Namespace) -> _Builds:
     def build(program: compiler.Program) -> bool:
         return compiler.build(program, config.compiler_arch(arch)).cached
 
-    kind = inputs.kind_named(args.input_format)
-    wanted = programs.everything(config, schemes, _DTYPES[args.dtype], args.activation, kind)
+    kind, dtype = inputs.kind_named(args.input_format), _DTYPES[args.dtype]
+    wanted = programs.everything(config, [each[0] for each in named if len(each) == 1], dtype, args.activation, kind)
+    for schemes in (each for each in named if len(each) > 1):
+        wanted += programs.mixed_layers(config, schemes, dtype, args.activation)
     return {program.name: functools.partial(build, program) for program in wanted}
 
 

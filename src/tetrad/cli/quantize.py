@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from tetrad.checkpoints.storage import Safetensors, open_checkpoint
-from tetrad.formats.catalog import FORMATS
+from tetrad.formats.catalog import ROUNDED_FORMATS
 from tetrad.formats.rounding import Rounding
 from tetrad.specs.chips import default_device
 
@@ -18,7 +18,7 @@ HELP = "write a copy of a checkpoint with its routed experts in 4 bits"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="SOURCE", help="a folder or hub id with unquantized safetensors files")
     parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
-    parser.add_argument("--format", choices=list(FORMATS), default="int4", help="by default int4")
+    parser.add_argument("--format", choices=list(ROUNDED_FORMATS), default="int4", help="by default int4")
     parser.add_argument("--group-size", type=int, help="for int4: 32 (the default), 64, 128, or -1 for a whole row")
     parser.add_argument(
         "--search",
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError('this needs the package compressed-tensors, which Tetrad\'s extra "quantize" installs')
     from tetrad.checkpoints.writer import folders
 
-    out, format = args.out.expanduser(), FORMATS[args.format]
+    out, format = args.out.expanduser(), ROUNDED_FORMATS[args.format]
     if args.group_size not in (None, *format.group_sizes, *([-1] if format.allows_whole_rows else [])):
         raise ValueError(f"--group-size {args.group_size} is not supported: {format.describe_groups()}")
     folders.check_is_free(out)

@@ -11,7 +11,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from tetrad.formats.base import Encoded, Format
+from tetrad.formats.base import Encoded, RoundedFormat
 from tetrad.formats.bits import rotate_words
 
 MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # of codes 0 to 7. Bit 3 is the sign.
@@ -20,13 +20,14 @@ SIGN_BITS, MAGNITUDE_BITS = 0x88, 0x77  # in a byte of two codes
 _FP32_EXPONENT_BITS = 0x7F800000
 
 
-class Fp4(Format):
+class Fp4(RoundedFormat):
+    code_step = MAGNITUDES[1]
     # A word of four one-byte scales is rotated left by this much, so that a mask alone makes two of them BF16 values.
     scale_rotation: ClassVar[int]
 
-    def code_values(self, nibbles: Tensor, zeros: Tensor | None, dtype: torch.dtype) -> Tensor:
-        magnitudes = torch.tensor(MAGNITUDES, dtype=dtype, device=nibbles.device)
-        return torch.cat([magnitudes, -magnitudes])[nibbles.int()]
+    def code_values(self, codes: Tensor, zeros: Tensor | None, dtype: torch.dtype) -> Tensor:
+        magnitudes = torch.tensor(MAGNITUDES, dtype=dtype, device=codes.device)
+        return torch.cat([magnitudes, -magnitudes])[codes.int()]
 
     def all_zero_groups(self, rows: Encoded) -> Tensor:
         pairs = rows.codes.unflatten(-1, (rows.scales.shape[-1], -1))

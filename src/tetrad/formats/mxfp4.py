@@ -39,7 +39,8 @@ class Mxfp4(Fp4):
     def faults(self, scheme: Scheme, rows: Encoded) -> Iterator[Fault]:
         yield from super().faults(scheme, rows)
         if not scheme.block_scaled:
-            yield from row_scales.range_faults(self, rows, _EXACT_BITS)
+            exponents = row_scales.exponents(self.scale_values(rows.scales))
+            yield from row_scales.range_faults(self, rows, exponents, _EXACT_BITS)
 
     def row_scale_bytes(self, scheme: Scheme) -> int:
         """Block-scaled instructions read the scales as they are."""
@@ -52,10 +53,11 @@ class Mxfp4(Fp4):
         stored = (rows.scales + (_TOP_EXPONENT - exponents)).to(torch.uint8)
         return rows._replace(scales=stored), row_scales.to_bytes(exponents)
 
-    def restore_scales(self, scheme: Scheme, stored: Tensor, row_scale_bytes: Tensor) -> Tensor:
+    def restore_scales(self, scheme: Scheme, stored: Encoded, row_scale_bytes: Tensor) -> Encoded:
         if scheme.block_scaled:
             return stored
-        return (stored + (row_scales.from_bytes(row_scale_bytes) - _TOP_EXPONENT)).to(torch.uint8)
+        shift = row_scales.from_bytes(row_scale_bytes) - _TOP_EXPONENT
+        return stored._replace(scales=(stored.scales + shift).to(torch.uint8))
 
     def has_table_order(self, scheme: Scheme) -> bool:
         return True

@@ -56,11 +56,11 @@ class Nvfp4(Fp4):
             stored = (in_fp16.view(torch.int16) >> _FP16_BITS_DROPPED).to(torch.uint8)
         return Encoded(codes, stored), stored[..., :0]
 
-    def restore_scales(self, scheme: Scheme, stored: Tensor, row_scale_bytes: Tensor) -> Tensor:
+    def restore_scales(self, scheme: Scheme, stored: Encoded, row_scale_bytes: Tensor) -> Encoded:
         if scheme.block_scaled:
-            return stored.view(torch.float8_e4m3fn)
-        in_fp16 = (stored.short() << _FP16_BITS_DROPPED).view(torch.float16)
-        return (in_fp16 / _STORED_MULTIPLE).to(torch.float8_e4m3fn)
+            return stored._replace(scales=stored.scales.view(torch.float8_e4m3fn))
+        in_fp16 = (stored.scales.short() << _FP16_BITS_DROPPED).view(torch.float16)
+        return stored._replace(scales=(in_fp16 / _STORED_MULTIPLE).to(torch.float8_e4m3fn))
 
 
 NVFP4 = Nvfp4()

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tetrad.formats.base import Format
-from tetrad.formats.catalog import format_named
+from tetrad.formats.base import RoundedFormat
+from tetrad.formats.catalog import rounded_format_named
 from tetrad.formats.slices import parts, stacked
 from tetrad.formats.weight import QuantizedWeight, check_matrix
 from tetrad.specs import checks
@@ -26,7 +26,7 @@ class Rounding(NamedTuple):
         """From a loader's arguments."""
         checks.instance("search", search, bool)
         if quantize is not None:
-            return Rounding(format_named(quantize, "quantize").name, group_size, search)
+            return Rounding(rounded_format_named(quantize, "quantize").name, group_size, search)
         if group_size is not None or search:
             raise ValueError(
                 f"{'search' if search else 'group_size'} needs quantize=; a quantized checkpoint has its own"
@@ -35,7 +35,7 @@ class Rounding(NamedTuple):
 
     def group_for(self, k: int) -> int:
         """The columns under one scale, in rows of k."""
-        target, given = format_named(self.format), self.group_size
+        target, given = rounded_format_named(self.format), self.group_size
         group = target.group_sizes[0] if given is None else k if given == -1 else given
         if not isinstance(group, int) or not target.allows_group(group, k):
             raise ValueError(f"group_size {given!r} is not supported: {target.describe_groups()}")
@@ -60,7 +60,7 @@ def quantize(weight: Tensor, format: str, group_size: int | None = None, search:
     For "int4", `group_size` is 32 (the default), 64, 128, or K or -1 for a whole row. It has no zero points.
     A group's scale follows from its largest magnitude. With `search`, it is the one of several with the least error.
     """
-    target = format_named(format)
+    target = rounded_format_named(format)
     checks.tensor("weight", weight, FLOATS)
     check_matrix("weight", weight)
     checks.instance("search", search, bool)
@@ -84,7 +84,7 @@ def quantize(weight: Tensor, format: str, group_size: int | None = None, search:
     return QuantizedWeight(codes, scales, format, global_scale=global_scale)
 
 
-def _best_scales(format: Format, groups: Tensor) -> Tensor:
+def _best_scales(format: RoundedFormat, groups: Tensor) -> Tensor:
     """Of FP32 [..., groups, columns]. The usual scale is kept unless another is better."""
     largest = groups.abs().amax(-1)
 

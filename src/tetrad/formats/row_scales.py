@@ -30,13 +30,14 @@ def from_bytes(row_scales: Tensor) -> Tensor:
     return row_scales.int() - FP32_BIAS
 
 
-def range_faults(format: Format, rows: Encoded, exact_bits: Mapping[torch.dtype, int]) -> Iterator[Fault]:
+def range_faults(
+    format: Format, rows: Encoded, row_exponents: Tensor, exact_bits: Mapping[torch.dtype, int]
+) -> Iterator[Fault]:
     """A decoded weight must be a multiple of its type's smallest step.
 
     So a scale must be a multiple of its row scale times 2^-bits, unless its group holds only zeros.
     """
-    values = format.scale_values(rows.scales)
-    relative = values * power_of_two(-exponents(values))
+    relative = format.scale_values(rows.scales) * power_of_two(-row_exponents)
     for dtype, bits in exact_bits.items():
         inexact = (relative * 2.0**bits).frac() != 0
         if inexact.any():

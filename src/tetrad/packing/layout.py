@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tetrad.formats.base import WHOLE_ROW, Encoded, Scheme
+from tetrad.formats.base import Encoded, Scheme
 from tetrad.packing.orders import ARRANGEMENTS
 from tetrad.packing.orders.permutation import PANEL_ROWS
 from tetrad.specs.sizes import ceil_div
@@ -26,7 +26,7 @@ class SectionBytes(NamedTuple):
 class Sections(NamedTuple):
     """Views of packed experts. One that a scheme lacks is empty."""
 
-    body: Tensor  # bytes [E, panel, k-tile, the rest]: codes, group scales and zero points
+    body: Tensor  # bytes [E, panel, k-tile, the rest]: codes, group scales, and zero points or offsets
     row_scales: Tensor  # bytes [E, N, 0 to 2]
     global_scales: Tensor  # FP32 [E, copy, row parity]
     input_scale: Tensor  # FP32 [E, 1]: the same in every expert, and 0 for none
@@ -91,15 +91,12 @@ class Layout(NamedTuple):
         def padded(tensor: Tensor, width: int) -> Tensor:
             return torch.nn.functional.pad(tensor, (0, width - tensor.shape[2], 0, -n % PANEL_ROWS))
 
-        groups = self.scheme.groups(columns)
-        scales = rows.scales if self.scheme.group == WHOLE_ROW else padded(rows.scales, groups)
-        zeros = None if rows.zeros is None else padded(rows.zeros, groups)
-        return arrangement.pack(self.scheme, Encoded(padded(rows.codes, columns // 2), scales, zeros))
+        whole = rows.map_groups(lambda tensor: padded(tensor, self.scheme.groups(columns)))
+        codes = padded(rows.codes, self.scheme.format.code_bytes(columns))
+        return arrangement.pack(self.scheme, whole._replace(codes=codes))
 
     def from_body(self, body: Tensor, n: int) -> Encoded:
         """The first n rows of those panels."""
-        codes, scales, zeros = ARRANGEMENTS[self.scheme.order].unpack(self.scheme, body)
-        groups = self.scheme.groups(self.k)
-        return Encoded(
-            codes[:, :n, : self.k // 2], scales[:, :n, :groups], None if zeros is None else zeros[:, :n, :groups]
-        )
+        rows = ARRANGEMENTS[self.scheme.order].unpack(self.scheme, body)
+        codes = rows.codes[:, :n, : self.scheme.format.code_bytes(self.k)]
+        return rows.map_groups(lambda tensor: tensor[:, :n, : self.scheme.groups(self.k)])._replace(codes=codes)

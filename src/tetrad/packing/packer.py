@@ -30,15 +30,9 @@ class Projection(NamedTuple):
 
 
 def choose_scheme(projections: Sequence[Projection], input_kind: InputKind) -> Scheme:
-    """The one scheme that holds all of these exactly: scales are repeated, and zero points added, as needed."""
+    """For weights of one format and type of scales. Their scales are repeated, and zero points added, as needed."""
     first, format = projections[0], format_of(projections[0].weight)
     check_meets(input_kind, format, first.name)
-    for name, w, _ in projections:
-        if (w.format, w.scales.dtype) != (first.weight.format, first.weight.scales.dtype):
-            raise ValueError(
-                f"{name} is {w.format} with {w.scales.dtype} scales, but {first.name} is {first.weight.format} "
-                f"with {first.weight.scales.dtype} scales; a layer has one format"
-            )
     weights = [each.weight for each in projections]
     sizes = {w.group_size for w in weights}
     group = math.gcd(max(format.group_sizes), *sizes)
@@ -112,35 +106,30 @@ def write(projections: Sequence[Projection], layout: Layout, data: Tensor) -> No
         stored, row_scales = zip(
             *(_stored(each.weight, own, layout.scheme, data.device) for each in projections), strict=True
         )
-        rows = Encoded(
-            _alternated([each.codes for each in stored]),
-            _alternated([each.scales for each in stored]),
-            _alternated([each.zeros for each in stored]) if layout.scheme.zeros else None,
-        )
         target.row_scales[part] = _alternated(row_scales)
-        target.body[part.experts, _panels(part.rows)] = layout.to_body(rows)
+        target.body[part.experts, _panels(part.rows)] = layout.to_body(Encoded.join(list(stored), _alternated))
 
 
 def unpack(layout: Layout, data: Tensor, projections: int) -> list[tuple[QuantizedWeight, Tensor | None]]:
     """The inverse of `write`: each projection's stack and its bias."""
     scheme, sections = layout.scheme, layout.sections(data)
     by_group = len(data), layout.n, scheme.groups(layout.k)
-    codes = data.new_empty(len(data), layout.n, layout.k // 2)
-    scales = data.new_empty(by_group, dtype=scheme.scale_dtype)
-    zeros = data.new_empty(by_group) if scheme.zeros else None
+    whole = Encoded(
+        codes=data.new_empty(len(data), layout.n, scheme.format.code_bytes(layout.k)),
+        scales=data.new_empty(by_group, dtype=scheme.scale_dtype),
+        zeros=data.new_empty(by_group) if scheme.zeros else None,
+        offsets=data.new_empty(by_group, dtype=scheme.scale_dtype) if scheme.format.has_offsets else None,
+    )
     for part in parts(len(data), layout.n, layout.k):
-        rows = read(layout, data, part)
-        codes[part], scales[part] = rows.codes, rows.scales
-        if zeros is not None and rows.zeros is not None:
-            zeros[part] = rows.zeros
+        for target, source in zip(whole, read(layout, data, part), strict=True):
+            if target is not None and source is not None:
+                target[part] = source
 
     def projection(parity: int) -> tuple[QuantizedWeight, Tensor | None]:
         own = slice(None), slice(parity, None, projections)
         weight = QuantizedWeight(
-            codes[own],
-            scales[own],
-            scheme.format.name,
-            zeros=None if zeros is None else zeros[own],
+            **whole.map(lambda tensor: tensor[own])._asdict(),
+            format=scheme.format.name,
             global_scale=sections.global_scales[:, 0, parity].clone() if scheme.format.has_global_scale else None,
             input_scale=sections.input_scale.flatten().clone() if sections.input_scale.any() else None,
         )
@@ -154,21 +143,17 @@ def read(layout: Layout, data: Tensor, part: Part) -> Encoded:
     source, scheme = layout.sections(data), layout.scheme
     row_scales = source.row_scales[part]
     rows = layout.from_body(source.body[part.experts, _panels(part.rows)], row_scales.shape[1])
-    return rows._replace(scales=scheme.format.restore_scales(scheme, rows.scales, row_scales))
+    return scheme.format.restore_scales(scheme, rows, row_scales)
 
 
 def _stored(w: QuantizedWeight, part: Part, scheme: Scheme, device: torch.device) -> tuple[Encoded, Tensor]:
     """Some rows in the scheme's groups, with stored scales; and their row scales."""
-    codes, scales, zeros = rows_of(w, part)
-    codes, scales = codes.to(device), scales.to(device)
-    if zeros is not None:
-        zeros = zeros.to(device)
-    elif scheme.zeros and scheme.format.default_zero is not None:
-        zeros = codes.new_full(scales.shape, scheme.format.default_zero)
+    rows = rows_of(w, part).map(lambda tensor: tensor.to(device))
+    if rows.zeros is None and scheme.zeros and scheme.format.default_zero is not None:
+        rows = rows._replace(zeros=rows.codes.new_full(rows.scales.shape, scheme.format.default_zero))
     if scheme.group != WHOLE_ROW and (repeats := w.group_size // scheme.group) > 1:
-        scales = scales.repeat_interleave(repeats, 2)
-        zeros = None if zeros is None else zeros.repeat_interleave(repeats, 2)
-    return scheme.format.store_scales(scheme, Encoded(codes, scales, zeros))
+        rows = rows.map_groups(lambda tensor: tensor.repeat_interleave(repeats, 2))
+    return scheme.format.store_scales(scheme, rows)
 
 
 def _alternated(tensors: Sequence[Tensor]) -> Tensor:

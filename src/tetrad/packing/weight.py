@@ -8,7 +8,7 @@ from torch import Tensor
 from tetrad.formats import inputs
 from tetrad.formats.base import Scheme
 from tetrad.formats.catalog import SCHEMES
-from tetrad.formats.weight import QuantizedWeight
+from tetrad.formats.weight import QuantizedWeight, encoded_of, with_encoded
 from tetrad.packing import packer
 from tetrad.packing.layout import Layout
 from tetrad.specs import checks
@@ -59,10 +59,7 @@ class PackedWeight:
         """The packed values, exactly. An NVFP4 scale's sign, or its being zero, comes back in the codes."""
         check_data("data", self.data, layout_of(self))
         ((stack, _),) = packer.unpack(layout_of(self), self.data, projections=1)
-        if not self.dense:
-            return stack
-        zeros = None if stack.zeros is None else stack.zeros[0]
-        return replace(stack, codes=stack.codes[0], scales=stack.scales[0], zeros=zeros)
+        return with_encoded(stack, encoded_of(stack).map(lambda tensor: tensor[0])) if self.dense else stack
 
 
 def pack(w: QuantizedWeight, *, out: PackedWeight | None = None, input_format: str | None = None) -> PackedWeight:

@@ -1,7 +1,6 @@
 """Small seeded calls that use the same compiled kernels as a real one, with the PyTorch backend's results beside."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -9,9 +8,8 @@ from torch import Tensor
 
 from tetrad.backends.operations import VECTOR, Backend, Gemm, GemmTensors, Layer, LayerTensors
 from tetrad.backends.reference.backend import ReferenceBackend
-from tetrad.formats.base import WHOLE_ROW
 from tetrad.formats.inputs import InputKind
-from tetrad.formats.rounding import quantize
+from tetrad.formats.seeded import seeded_weight
 from tetrad.packing import packer
 from tetrad.packing.layout import Layout
 from tetrad.specs import activations
@@ -190,11 +188,7 @@ def _aligned(backend: Backend, ids: Tensor) -> Indexed:
 
 
 def _packed(layout: Layout, experts: int, seeded: torch.Generator) -> Tensor:
-    scheme = layout.scheme
-    values = _normal(seeded, experts, layout.n, layout.k) / layout.k**0.5
-    w = quantize(values, scheme.format.name, -1 if scheme.group == WHOLE_ROW else scheme.group)
-    zeros = torch.randint(6, 11, w.scales.shape, generator=seeded, dtype=torch.uint8) if scheme.zeros else None
-    w = replace(w, scales=w.scales.half() if scheme.fp16_scales else w.scales, zeros=zeros)
+    w = seeded_weight(layout.scheme, experts, layout.n, layout.k, seeded)
     projections = [packer.Projection("w", w, _normal(seeded, experts, layout.n) / 4 if layout.has_bias else None)]
     packer.write(projections, layout, data := packer.allocate(projections, layout, _CPU))
     return data

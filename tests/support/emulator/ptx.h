@@ -108,7 +108,6 @@ template <class T> DEV u32 fma_pair(u32 a, u32 b, u32 c) {
   auto half = [&](int i) { return float((double)widen<T>(a, i) * widen<T>(b, i) + widen<T>(c, i)); };
   return round_pair<T>(half(0), half(1));
 }
-DEV u32 fma_bf16_pair(u32 a, u32 b, u32 c) { return fma_pair<Bf16>(a, b, c); }
 template <class T> DEV u32 multiply_pair(u32 a, u32 b) { return fma_pair<T>(a, b, 0x80008000); }
 template <class T> DEV u32 subtract_pair(u32 a, u32 b) {
   return fma_pair<T>(b, SAME<T, F16> ? 0xbc00bc00 : 0xbf80bf80, a);

@@ -28,7 +28,7 @@ class Config(NamedTuple):
 
     @property
     def max_split_tokens(self) -> int:
-        """Tokens times split_k, at most: such a stage must fit the ring three times."""
+        """Tokens times split_k, at most: with 4-bit codes, such a stage fits the ring three times."""
         if self.wgmma:
             return 192
         return 80 if self.shared_kib > _SMALL_RING_KIB else 32

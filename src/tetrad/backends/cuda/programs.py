@@ -186,8 +186,7 @@ def everything(
     input_kind: InputKind = inputs.UNQUANTIZED,
 ) -> list[Program]:
     """All that weights of these schemes can need with one type of x, as they are and packed for `input_kind`."""
-    names = [only_activation] if only_activation else list(FORMULAS)
-    layers = [(name, gated) for name in names for gated in (True, False) if gated or FORMULAS[name].up is None]
+    layers = _layer_kinds(only_activation)
     found = [routing(config), selection(config)]
     for scheme in (order for each in schemes for order in (each, input_kind.fastest_order(each))):
         kind = inputs.sole_kind(scheme) or input_kind
@@ -198,3 +197,17 @@ def everything(
         if not kind.quantizes:
             found += [few_token_dense(config, one), *(few_token_layer(config, two, *each) for each in layers)]
     return list(dict.fromkeys(found))
+
+
+def mixed_layers(
+    config: Config, schemes: tuple[Scheme, ...], dtype: torch.dtype, only_activation: str | None = None
+) -> list[Program]:
+    """What a layer needs besides, if its GEMMs have these two schemes."""
+    operands, kinds = Operands(schemes, inputs.UNQUANTIZED, dtype), _layer_kinds(only_activation)
+    return [program(config, operands, *kind) for program in (layer, few_token_layer) for kind in kinds]
+
+
+def _layer_kinds(only_activation: str | None) -> list[tuple[str, bool]]:
+    """Each activation, and whether it is gated."""
+    names = [only_activation] if only_activation else list(FORMULAS)
+    return [(name, gated) for name in names for gated in (True, False) if gated or FORMULAS[name].up is None]

@@ -80,7 +80,8 @@ def gemm(config: Config, scheme: Scheme, kind: InputKind, dtype: torch.dtype, en
     amd_stages = 1 if fp4 and not native else 2  # decoding both sides leaves no registers for a second
     stages = amd_stages if config.amd else min(int(config.shared_kib * 0.9 // stage_kib), 3)
     # Four warps are a sixth faster than eight, where the registers hold their larger share of a decoded panel.
-    few_warps = width < 128 and (native or not (fp4 or config.amd))
+    widest_for_few = 16 if scheme.format.code_bits == 8 else 64
+    few_warps = width <= widest_for_few and (native or not (fp4 or config.amd))
     options: dict[str, object] = {"num_warps": 4 if few_warps else 8, "num_stages": stages}
     if config.amd:
         options["matrix_instr_nonkdim"] = 16  # the instruction that CDNA4's order is for, at every width

@@ -25,22 +25,27 @@ def read(module: Module) -> Stored:
     scales = module.tensor("scales", INT4.scale_dtypes, (None, None))
     words, zero_words = (module.tensor(suffix, (torch.int32,), (None, None)) for suffix in ("qweight", "qzeros"))
     groups, n = scales.shape
-    if zero_words.shape[1] != ceil_div(n, 8):
+    format = next(
+        (each for bits, each in matrices.BY_BITS.items() if zero_words.shape[1] == ceil_div(n * bits, 32)), None
+    )
+    if format is None:
         module.refuse("qweight", f"has {zero_words.shape[1] * 32 / n:g} bits per value, going by its qzeros. {RUNS}")
-    module.check_stated("qweight", "bits", 4)
+    module.check_stated("qweight", "bits", format.code_bits)
     module.tensor("qzeros", shape=(groups, None))
-    if words.shape[1] * 8 == n:
+    if words.shape[1] * 32 == n * format.code_bits:
+        if format is not INT4:
+            module.refuse("qweight", "is AWQ with 8 bits, which Tetrad does not read; use a GPTQ or a 4-bit copy")
         if len(words) % 2:
             module.refuse("qweight", f"has an odd number of inputs, {len(words)}, which Tetrad does not run")
         codes, zeros = awq_codes(words), awq_rows(zero_words)
     else:
         codes = gptq_codes(module.tensor("qweight", shape=(None, n)))
-        zeros = zero_points.read(module, zero_words, n)
-    return matrices.int4(module, codes, "scales", scales.T, zeros, "g_idx")
+        zeros = zero_points.read(module, format, zero_words, n)
+    return matrices.integer(module, format, codes, "scales", scales.T, zeros, "g_idx")
 
 
 def gptq_codes(words: Tensor) -> Tensor:
-    """int32 [..., K / 8, N] -> [..., N, K / 2]."""
+    """int32 [..., words of K, N] -> [..., N, bytes of K]."""
     return matrices.word_bytes(words.mT)
 
 

@@ -2,19 +2,22 @@
 
 import contextlib
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tetrad.checkpoints.readers.module import DAMAGED, RUNS, Module, Settings
-from tetrad.formats.bits import join_nibbles, split_nibbles
-from tetrad.formats.int4 import INT4, ZERO_CODE
+from tetrad.formats.bits import split_nibbles
+from tetrad.formats.int4 import INT4
+from tetrad.formats.int8 import INT8
+from tetrad.formats.integer import Integer
 from tetrad.formats.mxfp4 import MXFP4
 from tetrad.formats.nvfp4 import NVFP4
 from tetrad.formats.weight import QuantizedWeight
 from tetrad.specs.sizes import ceil_div
+
+BY_BITS: dict[int, Integer] = {format.code_bits: format for format in (INT4, INT8)}
 
 
 class Stored(NamedTuple):
@@ -50,52 +53,45 @@ def fp4(module: Module, codes: Tensor, suffix: str, scales: Tensor, global_scale
     )
 
 
-def int4(
-    module: Module, codes: Tensor, suffix: str, scales: Tensor, zeros: Tensor | None, g_idx: str | None = None
+def integer(
+    module: Module, format: Integer, codes: Tensor, suffix: str, scales: Tensor, zeros: Tensor | None, g_idx: str
 ) -> Stored:
     """Groups that are shuffled, ragged or large come back in order and in a size that runs, with the same values."""
     module.check_finite(suffix, scales)
-    zeros = None if zeros is None or (zeros == ZERO_CODE).all() else zeros
-    k, groups, order, fault = codes.shape[1] * 2, scales.shape[1], None, suffix
+    zeros = None if zeros is None or (zeros == format.middle_code).all() else zeros
+    k, groups, order, fault = codes.shape[1] * 8 // format.code_bits, scales.shape[1], None, suffix
     # The last group may be short, so the shapes alone do not always settle the size.
     stated = _stated_group_sizes(module.settings, k)
     fitting = [
         size for size in (*stated, k, *(2**i for i in range(12)), k // groups or 1) if ceil_div(k, size) == groups
     ]
-    if g_idx and module.has(g_idx) and (module.tensor(g_idx) != -1).any():  # compressed-tensors' mark for "unused"
+    if module.has(g_idx) and (module.tensor(g_idx) != -1).any():  # compressed-tensors' mark for "unused"
         group_of = module.tensor(g_idx, (torch.int32, torch.int64), (k,))
         if group_of.min() < 0 or group_of.max() >= groups:
             module.refuse(g_idx, f"names groups outside the {groups} that have scales; {DAMAGED}")
         if (group_of.diff() < 0).any():
             group_of, order = group_of.sort(stable=True)
-            codes = join_nibbles(split_nibbles(codes)[:, order])
+            codes = format.join_codes(format.split_codes(codes)[:, order])
         fault = g_idx
     elif fitting:
         group_of = torch.arange(k) // fitting[0]
     else:
-        module.refuse(suffix, f"has {groups} groups, which fits no group size for {k} 4-bit columns. {RUNS}")
+        module.refuse(suffix, f"has {groups} groups, which fits no group size for {k} columns of {format.name}. {RUNS}")
     if groups > 1:
         sizes = group_of.bincount().unique().tolist()
-        if (unit := math.gcd(128, *sizes)) < 32:
-            module.refuse(fault, f"has groups of {sizes} columns, but Tetrad needs multiples of 32; quantize again")
+        if (unit := math.gcd(128, *sizes)) < min(format.group_sizes):
+            needed = f"Tetrad needs multiples of {min(format.group_sizes)}"
+            module.refuse(fault, f"has groups of {sizes} columns, but {needed}; quantize again")
         if sizes != [unit] or unit * groups != k:
             scales, zeros = scales[:, group_of[::unit]], None if zeros is None else zeros[:, group_of[::unit]]
     unstated = bool(stated) and not set(stated) & set(fitting)
-    return Stored(QuantizedWeight(codes, scales, INT4.name, zeros), suffix, order, unstated)
+    return Stored(QuantizedWeight(codes, scales, format.name, zeros), suffix, order, unstated)
 
 
 def _stated_group_sizes(settings: Settings, k: int) -> list[int]:
     whole_rows = any(strategy in ("channel", "tensor") for strategy in settings.anywhere("strategy"))
     sizes = [size if isinstance(size, int) and size > 0 else k for size in settings.anywhere("group_size")]
     return [*sizes, k] if whole_rows else sizes
-
-
-def regrouped(w: QuantizedWeight, group_size: int) -> QuantizedWeight:
-    """The same values in smaller groups."""
-    if (repeats := w.group_size // group_size) == 1:
-        return w
-    zeros = None if w.zeros is None else w.zeros.repeat_interleave(repeats, -1)
-    return replace(w, scales=w.scales.repeat_interleave(repeats, -1), zeros=zeros)
 
 
 def nibbles(words: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tetrad.checkpoints.storage.checkpoint import REMEMBERED_CHECKPOINTS, Checkpoint, Contents, setting
 
-RUNS = "Tetrad runs INT4, MXFP4 and NVFP4: use such a copy of the model, or an unquantized one with quantize="
+RUNS = "Tetrad runs INT4, INT8, MXFP4 and NVFP4: use such a copy of the model, or an unquantized one with quantize="
 DAMAGED = "fetch the checkpoint again, or quantize the model again"
 
 
@@ -99,7 +99,7 @@ class Module:
         misfits = (want not in (None, size) for want, size in zip(shape, tensor.shape, strict=True))
         if (shape and (tensor.ndim != len(shape) or any(misfits))) or not tensor.numel():
             wanted = ", ".join("any" if size is None else str(size) for size in shape)
-            self.refuse(suffix, f"has shape {list(tensor.shape)}, but its 4-bit matrix needs [{wanted}]. {RUNS}")
+            self.refuse(suffix, f"has shape {list(tensor.shape)}, but its matrix needs [{wanted}]. {RUNS}")
         return tensor
 
     def check_stated(self, suffix: str, key: str, found: Any) -> None:

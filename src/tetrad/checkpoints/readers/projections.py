@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
-from tetrad.checkpoints.readers import compressed_tensors, gguf_blocks, gptq, plain_fp4
+from tetrad.checkpoints.readers import compressed_tensors, gguf_blocks, gptq, plain_fp4, wide
 from tetrad.checkpoints.readers.matrices import Stored
-from tetrad.checkpoints.readers.module import Module
+from tetrad.checkpoints.readers.module import RUNS, Module
+from tetrad.formats.catalog import ROUNDED_FORMATS
 from tetrad.formats.rounding import Rounding
-from tetrad.formats.weight import QuantizedWeight
+from tetrad.formats.weight import QuantizedWeight, encoded_of, with_encoded
 from tetrad.specs.dtypes import FLOATS
 
 _READERS = {"weight_packed": compressed_tensors.read, "qweight": gptq.read, "blocks": plain_fp4.read_blocks}
@@ -26,8 +28,7 @@ class Projection:
     unstated_groups: bool = False
 
     def rows(self, chosen: slice | Tensor) -> "Projection":
-        w = self.weight
-        w = replace(w, codes=w.codes[chosen], scales=w.scales[chosen], zeros=_pick(w.zeros, chosen))
+        w = with_encoded(self.weight, encoded_of(self.weight).map(lambda tensor: tensor[chosen]))
         return replace(self, weight=w, bias=_pick(self.bias, chosen))
 
 
@@ -56,7 +57,7 @@ def read_layer(modules: dict[str, list[Module]], rounding: Rounding | None) -> d
     """By role. Experts that were left unquantized beside others take those others' groups and type of scales."""
     every = [module for own in modules.values() for module in own]
     found = {module: read(module) for module in every if rounding is None or not is_plain(module)}
-    like = next(iter(found.values()), None)
+    like = next((each for each in found.values() if each.weight.format in ROUNDED_FORMATS), None)
     if like is not None and rounding is not None and len(found) < len(every):
         if like.weight.format != rounding.format:
             way_out = f"pass quantize={like.weight.format!r} for the others"
@@ -87,6 +88,10 @@ def _read_weight(module: Module) -> Stored | Tensor:
     if block_type := module.checkpoint.block_type(module.name("weight")):
         return gguf_blocks.read(module, block_type)
     weight = module.tensor("weight", shape=(None, None))
+    if weight.dtype == torch.int8 and module.has("weight_scale") and module.tensor("weight_scale").dtype in FLOATS:
+        return compressed_tensors.read_bytes(module)
+    if weight.dtype in wide.FP8_TYPES:
+        module.refuse("weight", f"is FP8 ({weight.dtype}). {RUNS}")
     if weight.dtype not in FLOATS:
         return plain_fp4.read_weight(module)
     return weight * module.number("scale") if module.has("scale") else weight

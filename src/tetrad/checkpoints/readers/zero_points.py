@@ -12,9 +12,9 @@ from torch import Tensor
 from tetrad.checkpoints.readers import matrices
 from tetrad.checkpoints.readers.module import Module
 from tetrad.checkpoints.storage.checkpoint import setting
-from tetrad.formats.int4 import ZERO_CODE
+from tetrad.formats.integer import Integer
 
-_ONE_IN_EACH_NIBBLE = 0x11111111
+_ONE_IN_EACH_CODE = {4: 0x11111111, 8: 0x01010101}
 _FORMAT_VERSIONS = {"gptq": 1, "gptq_v2": 2, "gptq_p": 2}
 _AUTOROUND_VERSIONS = {
     1: r"auto|(auto_round:)?((auto_|ipex_)?gptq(:\w+)?|\w+_zp)",
@@ -28,24 +28,27 @@ class _Label(NamedTuple):
     version: int | None  # None if the label is unknown
 
 
-def read(module: Module, words: Tensor, n: int) -> Tensor:
-    """qzeros, int32 [groups, N / 8] -> [N, groups]."""
-    stored = matrices.nibbles(words)[:, :n]
-    labels = _labels(module)
+def read(module: Module, format: Integer, words: Tensor, n: int) -> Tensor:
+    """qzeros, int32 [groups, words of N] -> [N, groups]."""
+
+    def split(words: Tensor) -> Tensor:
+        return format.split_codes(matrices.word_bytes(words))[:, :n]
+
+    stored, middle, labels = split(words), format.middle_code, _labels(module)
     symmetries = module.settings.anywhere("sym") or [True]  # a module may have its own
     uniform = bool((stored == stored[0, 0]).all())
-    if True in symmetries and uniform and int(stored[0, 0]) in (ZERO_CODE - 1, ZERO_CODE):
+    if True in symmetries and uniform and int(stored[0, 0]) in (middle - 1, middle):
         for label in labels:
             if label.version is None:
                 _warn(f"Tetrad does not know {label.text}, and reads {module.checkpoint.source} as symmetric GPTQ.")
-        return stored.new_full(stored.T.shape, ZERO_CODE)  # whatever the label says
+        return stored.new_full(stored.T.shape, middle)  # whatever the label says
     if module.settings.anywhere("sym") == [True]:
         if uniform:
-            problem = f"holds {int(stored[0, 0])} as every zero point, but sym=true makes them 8"
+            problem = f"holds {int(stored[0, 0])} as every zero point, but sym=true makes them {middle}"
             module.refuse("qzeros", f"{problem}; quantize the model again, or correct sym in its config")
         _warn(f"{module.checkpoint.source} says sym=true, but its qzeros differ. Tetrad uses those zero points.")
     # Version 1 subtracts from the whole word, so a zero point of 0 borrows from its neighbour.
-    return matrices.nibbles(words + _ONE_IN_EACH_NIBBLE)[:, :n].T if _version(module, labels) == 1 else stored.T
+    return split(words + _ONE_IN_EACH_CODE[format.code_bits]).T if _version(module, labels) == 1 else stored.T
 
 
 def _version(module: Module, labels: list[_Label]) -> int | None:

@@ -23,6 +23,7 @@ _FLOATS: dict[int, torch.dtype] = {
     GGMLQuantizationType.BF16: torch.bfloat16,
 }
 _TRANSFORMERS_NAMES = {"expert_count": "num_experts", "expert_used_count": "num_experts_per_tok"}
+_TOKEN_IDS = "bos_token_id", "eos_token_id", "eot_token_id", "eom_token_id"
 
 
 class _Stored(NamedTuple):
@@ -97,4 +98,5 @@ def _config(fields: dict[str, Any]) -> dict[str, Any]:
     architecture = str(fields.get("general.architecture"))
     own = {key.removeprefix(f"{architecture}."): fields[key] for key in fields if key.startswith(f"{architecture}.")}
     config = {_TRANSFORMERS_NAMES.get(key, key.replace(".", "_")): value for key, value in own.items()}
-    return config | {"model_type": architecture}
+    tokens = {name: fields[key] for name in _TOKEN_IDS if (key := f"tokenizer.ggml.{name}") in fields}
+    return config | tokens | {"model_type": architecture}

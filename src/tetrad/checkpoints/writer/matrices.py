@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tetrad.formats.base import Format
-from tetrad.formats.bits import join_nibbles
 from tetrad.formats.int4 import INT4
+from tetrad.formats.int8 import INT8
 from tetrad.formats.mxfp4 import MXFP4
 from tetrad.formats.nvfp4 import NVFP4
 from tetrad.formats.weight import QuantizedWeight, format_of
@@ -23,6 +23,7 @@ class _Spelling(NamedTuple):
 
 _SPELLINGS = {
     INT4: _Spelling("pack-quantized", "int", "group", None),
+    INT8: _Spelling("pack-quantized", "int", "group", None),
     MXFP4: _Spelling("mxfp4-pack-quantized", "float", "group", "torch.uint8"),
     NVFP4: _Spelling("nvfp4-pack-quantized", "float", "tensor_group", "torch.float8_e4m3fn"),
 }
@@ -37,15 +38,16 @@ class Kind(NamedTuple):
     calibrated_inputs: bool
 
     @staticmethod
-    def of(w: QuantizedWeight) -> "Kind":
-        format = format_of(w)
+    def of(name: str, w: QuantizedWeight) -> "Kind":
+        if (format := format_of(w)) not in _SPELLINGS:
+            raise ValueError(f"{name} is {format.name}, which compressed-tensors cannot hold; keep the source")
         group_size = w.group_size if w.group_size in format.group_sizes else None
         return Kind(format, group_size, symmetric=w.zeros is None, calibrated_inputs=w.input_scale is not None)
 
     def config_group(self, targets: list[str]) -> dict[str, Any]:
         spelling = _SPELLINGS[self.format]
         weights = {
-            "num_bits": 4,
+            "num_bits": self.format.code_bits,
             "type": spelling.type,
             "strategy": spelling.strategy if self.group_size else "channel",
             "group_size": self.group_size,
@@ -60,11 +62,11 @@ class Kind(NamedTuple):
 def tensors_of(w: QuantizedWeight) -> dict[str, Tensor]:
     """Of a matrix [N, K], by suffix."""
     tensors = {"weight_packed": w.codes, "weight_scale": w.scales}
-    if format_of(w) is INT4:
+    if format_of(w) in (INT4, INT8):
         tensors |= {"weight_packed": _words(w.codes), "weight_shape": torch.tensor(w.shape)}
     if w.zeros is not None:  # packed along N
         in_pairs = functional.pad(w.zeros.T, (0, len(w.zeros) % 2))
-        tensors["weight_zero_point"] = _words(join_nibbles(in_pairs)).T
+        tensors["weight_zero_point"] = _words(format_of(w).join_codes(in_pairs)).T
     for suffix, scale in ("weight_global_scale", w.global_scale), ("input_global_scale", w.input_scale):
         if scale is not None:
             tensors[suffix] = 1 / scale.cpu().reshape(1)

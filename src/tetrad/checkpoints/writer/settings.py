@@ -34,9 +34,12 @@ def compressed_tensors(kinds: dict[str, Kind], plain_names: Iterable[str]) -> di
     exceptions = {_target(each) for each in plain_modules if _IN_EXPERTS.match(each) or ending.match(each)}
     ignore = [f"re:(?!{endings}).*", *sorted(exceptions - quantized)]
 
+    kinds_of_target: defaultdict[str, set[Kind]] = defaultdict(set)
+    for module, kind in kinds.items():
+        kinds_of_target[_target(module)].add(kind)
     targets: defaultdict[Kind, set[str]] = defaultdict(set)
     for module, kind in kinds.items():
-        targets[kind].add(_target(module))
+        targets[kind].add(_target(module) if len(kinds_of_target[_target(module)]) == 1 else _own_projections(module))
     groups = [kind.config_group(["Linear"] if len(targets) == 1 else sorted(own)) for kind, own in targets.items()]
     formats = {group["format"] for group in groups}
     return {
@@ -54,6 +57,12 @@ def _ending(module: str) -> str:
         return r".*\.experts\.\d+\."
     in_layer = _AFTER_LAYER.search(module)
     return f".*{re.escape(in_layer[1] if in_layer else module)}$"
+
+
+def _own_projections(module: str) -> str:
+    """In all the experts of its layer, where down has another format than gate and up."""
+    experts, _, projection = module.rsplit(".", 2)
+    return rf"re:{re.escape(experts)}\.\d+\.{re.escape(projection)}$"
 
 
 def _target(module: str) -> str:

@@ -29,6 +29,7 @@ _TWO_GLOBAL_SCALES = (
     "gate and up have different global scales, so vLLM uses the gate's for both, and SGLang raises; "
     "`tetrad quantize` gives them one"
 )
+_MIXED_LAYER = "vLLM and SGLang take only one format for an expert's three matrices"
 _ROUNDED_GLOBAL_SCALES = "the form holds a global scale's reciprocal in FP32, so some come back with another last bit"
 
 
@@ -64,7 +65,7 @@ class Writer:
         self._caveats: list[str] = []
 
     def dense(self, module: str, weight: QuantizedWeight, bias: Tensor | None) -> dict[str, Tensor]:
-        self._kinds[module] = Kind.of(weight)
+        self._kinds[module] = Kind.of(module, weight)
         if weight.global_scale is not None and matrices.storable(weight.global_scale) != weight.global_scale:
             self._note(_ROUNDED_GLOBAL_SCALES)
         tensors = matrices.tensors_of(weight) | ({} if bias is None else {"bias": bias})
@@ -73,10 +74,13 @@ class Writer:
     def experts(self, by_role: dict[str, list[ExpertMatrix]]) -> dict[str, Tensor]:
         """Gate comes with up, and the experts of one stack come together."""
         first = next(iter(by_role.values()))[0]
-        format = format_of(first.weight)
-        if self._may_stack and format is MXFP4 and first.place.in_stack is not None:
+        formats = list(dict.fromkeys(format_of(own[0].weight) for own in by_role.values()))
+        if self._may_stack and formats == [MXFP4] and first.place.in_stack is not None:
             return _as_gpt_oss(by_role)
-        self._note_readers(format)
+        for format in formats:
+            self._note_readers(format)
+        if len(formats) > 1:
+            self._note(_MIXED_LAYER)
         for gate, up in zip(by_role.get("gate", ()), by_role.get("up", ()), strict=False):
             if gate.weight.global_scale != up.weight.global_scale:
                 self._note(_TWO_GLOBAL_SCALES)

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from tetrad.formats.base import Encoded, Format, Scheme
+from tetrad.formats.base import Encoded, Format, RoundedFormat, Scheme
 from tetrad.formats.bits import E4M3_MAX, FP32_BIAS, join_nibbles, power_of_two
 from tetrad.formats.fp4 import FP4_MAX
 from tetrad.formats.inputs.base import SMALLEST_TOKEN_SCALE, InputKind
@@ -22,7 +22,7 @@ class _Scales(NamedTuple):
 
 class Fp4Input(InputKind, ABC):
     name: ClassVar[str]
-    format: ClassVar[Format]
+    format: ClassVar[RoundedFormat]
     quantizes = True
 
     def meets(self, format: Format) -> bool:

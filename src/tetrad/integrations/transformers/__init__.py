@@ -24,7 +24,7 @@ def from_pretrained(
     """A transformers model whose experts, and any quantized linear layers, stay packed. For inference only.
 
     Args:
-        source: a folder or a Hugging Face Hub id, with safetensors files.
+        source: a folder or a Hugging Face Hub id with safetensors files, or a GGUF file as `load_experts` takes it.
         device: by default the current GPU, or else the CPU. For several GPUs, pass `device_map` instead.
         dtype: torch.bfloat16 or torch.float16. By default the checkpoint's, or torch.bfloat16 if it has neither.
         quantize, group_size, search: for experts that are not quantized, the arguments of `tetrad.quantize`.

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import re
+import statistics
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
@@ -18,14 +19,16 @@ from tetrad.checkpoints import architectures, shares
 from tetrad.checkpoints import names as tensor_names
 from tetrad.checkpoints.readers import methods, projections, wide
 from tetrad.checkpoints.readers.module import Module
-from tetrad.checkpoints.storage import Checkpoint
+from tetrad.checkpoints.storage import Checkpoint, Safetensors
 from tetrad.checkpoints.writer.tensors import Place
 from tetrad.formats.rounding import Rounding
-from tetrad.integrations.transformers import stock
+from tetrad.formats.weight import encoded_of
+from tetrad.integrations.transformers import llama4, stock
 from tetrad.integrations.transformers.saving import Origins
 from tetrad.specs.dtypes import FLOATS
 
 _QUANTIZED_EXPERTS = re.compile(r"[._](weight_packed|qweight|blocks|scales?|scale_inv)$")
+ROUNDED_BYTES_PER_VALUE = 0.58  # of the largest format that Tetrad rounds to
 
 
 class LoadPlan:
@@ -47,12 +50,15 @@ class LoadPlan:
         rounding: Rounding | None,
     ) -> None:
         self._checkpoint, self._model, self._rounding = checkpoint, model, rounding
+        self._is_gguf = not isinstance(checkpoint, Safetensors)  # then transformers can read no experts
         self._conversions = get_model_conversion_mapping(model, key_mapping)
         self._state = model.state_dict()
         self.experts: dict[str, Callable[[], dict[str, Any]]] = {}
+        self._modules: dict[str, list[Module]] = {}
         self._places: dict[str, dict[str, list[Place]]] = {}
         self.linears: dict[str, Module] = {}
         methods.check(checkpoint)
+        llama4.describe_experts(model)
         modules = {name: module for name, module in model.named_modules() if stock.is_experts(module)}
         if not modules:
             raise ValueError(f"{type(model).__name__} has no routed experts that use transformers' experts interface")
@@ -61,7 +67,7 @@ class LoadPlan:
         self._find_linears(dtype)
         plain = [name for name in modules if name not in self.experts]
         self.to_quantize = plain if rounding else []
-        if rounding and not plain and not tensor_names.has_experts_with_and_without_scales(checkpoint.contents):
+        if rounding and not plain and not any(map(projections.is_plain, itertools.chain(*self._modules.values()))):
             raise ValueError(f"{checkpoint.source} is already quantized, and is never requantized; leave quantize= out")
         if not rounding and not self.experts:
             raise ValueError(
@@ -75,6 +81,15 @@ class LoadPlan:
         if rounding:
             for name in plain:
                 _check_groups(name, modules[name], rounding)
+
+    def packed_bytes(self, name: str) -> int:
+        """About those of an experts module or a linear layer, for device_map."""
+        module = self._model.get_submodule(name)
+        values = sum(parameter.numel() for parameter in module.parameters(recurse=False))
+        sources = [self.linears[name]] if name in self.linears else self._modules[name]
+        one_of_each = sources[:: max(len(sources) // 3, 1)]  # gate, up and down
+        with torch.device("cpu"):  # transformers asks while it builds the model on the meta device
+            return int(values * statistics.mean(map(_bytes_per_value, one_of_each)))
 
     def origins(self) -> Origins:
         """Experts whose names only transformers knows are saved under the model's."""
@@ -112,10 +127,11 @@ class LoadPlan:
                 groups[re.sub(r"(\d+\.)?\w+$", "", found.prefix), layer][found.name] = found
         packed: set[str] = set()
         for (_, layer), names in groups.items():
-            if any(map(_QUANTIZED_EXPERTS.search, names)):
+            if self._is_gguf or any(map(_QUANTIZED_EXPERTS.search, names)):
                 packed |= names.keys()
                 for name, sources in self._sources(modules, layer, names).items():
                     self._check_is_quantized(sources)
+                    self._modules[name] = list(itertools.chain(*sources.values()))
                     self.experts[name] = functools.partial(_read, sources, self._rounding)
             elif self._rounding:
                 with contextlib.suppress(ValueError):  # transformers reads these, and their names serve only to save
@@ -194,6 +210,13 @@ def _check_groups(name: str, module: nn.Module, rounding: Rounding) -> None:
             rounding.group_for(k)
     except ValueError as error:
         raise ValueError(f"{name} cannot be quantized: {error}") from error
+
+
+def _bytes_per_value(module: Module) -> float:
+    if projections.is_plain(module):
+        return ROUNDED_BYTES_PER_VALUE
+    w = projections.read(module).weight
+    return sum(tensor.nbytes for tensor in encoded_of(w) if tensor is not None) / w.shape.numel()
 
 
 def _read(sources: dict[str, list[Module]], rounding: Rounding | None) -> dict[str, Any]:

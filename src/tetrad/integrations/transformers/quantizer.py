@@ -20,11 +20,10 @@ from tetrad.checkpoints.readers import projections
 from tetrad.checkpoints.writer.matrices import storable
 from tetrad.formats.rounding import Rounding
 from tetrad.formats.weight import QuantizedWeight
-from tetrad.integrations.transformers import stock
-from tetrad.integrations.transformers.load_plan import LoadPlan
+from tetrad.integrations.transformers import llama4, stock
+from tetrad.integrations.transformers.load_plan import ROUNDED_BYTES_PER_VALUE, LoadPlan
 from tetrad.integrations.transformers.modules import PackedExperts, PackedLinear, UnfusedExperts
 
-_BYTES_PER_VALUE = 0.58  # of the largest format, for device_map
 _RESERVED = "tetrad_reserved"
 _CHUNK_VALUES = 1 << 24
 
@@ -39,13 +38,15 @@ class Job:
 
     def reserve(self, model: Any) -> None:
         """A stand-in of the packed size takes the place of each dense weight, and shows where device_map puts it."""
+        llama4.describe_experts(model)
         for name in *self.plan.experts, *self.plan.linears:
             module = model.get_submodule(name)
             own = [
                 each for each, _ in module.named_parameters(recurse=False) if re.search("proj|^weight$|^bias$", each)
             ]
-            values = sum(_hollow(module, each) for each in own)
-            size = int(values * _BYTES_PER_VALUE) if self.device is None else 0
+            for each in own:
+                _hollow(module, each)
+            size = self.plan.packed_bytes(name) if self.device is None else 0
             module.register_buffer(_RESERVED, torch.empty(size, dtype=torch.uint8, device="meta"))
         model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), _RESERVED}
 
@@ -114,12 +115,11 @@ class Job:
         return PackedExperts(experts, self.dtype)
 
 
-def _hollow(module: nn.Module, name: str) -> int:
-    """Turns a parameter into a plain attribute without memory, which models may still initialize. Returns its size."""
+def _hollow(module: nn.Module, name: str) -> None:
+    """Turns a parameter into a plain attribute without memory, which models may still initialize."""
     parameter = getattr(module, name)
     delattr(module, name)
     setattr(module, name, torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
-    return int(parameter.numel())
 
 
 def _packed_parameters(stock_module: nn.Module) -> int:
@@ -189,7 +189,7 @@ class TetradQuantizer(HfQuantizer):
         return owner in current.get().plan.to_quantize and parameter in stock.matrices(model.get_submodule(owner))
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        return _BYTES_PER_VALUE if self.param_needs_quantization(model, param_name) else param.element_size()
+        return ROUNDED_BYTES_PER_VALUE if self.param_needs_quantization(model, param_name) else param.element_size()
 
     def get_quantize_ops(self) -> Any:
         return _Round(self.quantization_config)

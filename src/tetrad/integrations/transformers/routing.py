@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tetrad.api import router
+from tetrad.integrations.transformers import stock
 from tetrad.specs.selection import SCORES, Selection, SelectionTensors
 
 _PROBE_TOKENS = 128
@@ -77,8 +78,7 @@ def install(model: nn.Module, experts_names: Iterable[str], dtype: torch.dtype) 
             if (kind := (type(module), _settings(module), tensors)) not in matches:
                 matches[kind] = find_match(module, dtype)
             if match := matches[kind]:
-                slot = "_old_forward" if hasattr(module, "_old_forward") else "forward"  # under device_map's hook
-                setattr(module, slot, Routing(module, match))
+                stock.replace_forward(module, Routing(module, match))
 
 
 def find_match(module: Any, dtype: torch.dtype) -> Match | None:
@@ -102,11 +102,11 @@ def find_match(module: Any, dtype: torch.dtype) -> Match | None:
         values = selection_bias if name in others else normal(*tensor.shape) * _LOGIT_SPREAD / hidden**0.5
         tensor.copy_(values.view_as(tensor))
 
-    def stock(rows: Tensor) -> Any:
+    def own_forward(rows: Tensor) -> Any:
         return type(module).forward(seeded, rows, *[selection_bias] * len(takes))
 
     try:
-        as_in_the_model = stock(x.to(dtype))
+        as_in_the_model = own_forward(x.to(dtype))
     except (RuntimeError, ValueError):  # it takes another kind of input
         return None
     selection_bias = next((_tensors(seeded)[name].float().flatten() for name in others), selection_bias)
@@ -117,10 +117,10 @@ def find_match(module: Any, dtype: torch.dtype) -> Match | None:
         return None
     large = x * _BEYOND_ANY_CAP
     uncapped = functional.linear(large, seeded.weight, getattr(seeded, "bias", None))
-    if not torch.allclose(stock(large)[results.index("logits")], uncapped, rtol=1e-3, atol=1):
+    if not torch.allclose(own_forward(large)[results.index("logits")], uncapped, rtol=1e-3, atol=1):
         return None
 
-    found = dict(zip(results, stock(x), strict=True))
+    found = dict(zip(results, own_forward(x), strict=True))
     wanted = torch.zeros_like(logits).scatter(1, found["ids"], found["weights"])
     for options in _candidates(_settings(module), top_k=found["ids"].shape[1]):
         try:

@@ -1,6 +1,7 @@
 """What transformers' own experts modules hold, and what they compute between their two GEMMs."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,11 @@ from tetrad.specs import activations
 
 def is_experts(module: Any) -> bool:
     return hasattr(module, "is_concatenated") and hasattr(module, "_apply_gate")
+
+
+def replace_forward(module: Any, forward: Callable[..., Any]) -> None:
+    """Beneath the hook that device_map may have put around it."""
+    setattr(module, "_old_forward" if hasattr(module, "_old_forward") else "forward", forward)
 
 
 def matrices(module: Any) -> tuple[str, str]:

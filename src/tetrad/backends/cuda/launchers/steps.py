@@ -36,7 +36,7 @@ class LayerPrograms(NamedTuple):
 
 @functools.cache
 def layer_programs(config: Config, layer: Layer, dtype: torch.dtype) -> LayerPrograms:
-    operands = programs.Operands((layer.gate_up.scheme, layer.down.scheme), layer.input_kind, dtype)
+    operands = programs.Operands(layer.schemes, layer.input_kind, dtype)
     kind = config, operands, layer.activation.name, layer.activation.gated
     return LayerPrograms(
         main=programs.layer(*kind),

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-CODE_BYTES = tl.constexpr(4096)  # of a subtile. Its scales follow them.
+PLANE_BYTES = tl.constexpr(4096)  # a subtile's codes take one plane for every four bits. Its scales follow them.
 
 
 @triton.jit
@@ -37,8 +37,12 @@ def per_quad(at: tl.tensor, SLAB_STRIDE: tl.constexpr, COUNT: tl.constexpr) -> t
     The caller gives both to `by_k32`. Without that, Triton lays out the decode like this load, and moves every weight.
     """
     index = tl.arange(0, 256)
-    values = tl.load(at + index // 128 * SLAB_STRIDE + index % 128 // (4 // COUNT)).to(tl.int32)
-    return values.reshape(2, 32, 2, 2).permute(2, 0, 1, 3).reshape(2, 2, 32, 1, 2).split()
+    return _by_k64(tl.load(at + index // 128 * SLAB_STRIDE + index % 128 // (4 // COUNT)))
+
+
+@triton.jit
+def _by_k64(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return values.to(tl.int32).reshape(2, 32, 2, 2).permute(2, 0, 1, 3).reshape(2, 2, 32, 1, 2).split()
 
 
 @triton.jit
@@ -49,7 +53,29 @@ def by_k32(first: tl.tensor, second: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scale_words(subtiles: tl.tensor, SUBTILE_BYTES: tl.constexpr, COUNT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    return per_quad(as_words(subtiles) + CODE_BYTES // 4, SUBTILE_BYTES // 4, COUNT)
+    return per_quad(as_words(subtiles) + PLANE_BYTES // 4, SUBTILE_BYTES // 4, COUNT)
+
+
+@triton.jit
+def per_group(at: tl.tensor, SLAB_STRIDE: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """Each quad has COUNT values, up to one for each 16 columns. Returns them in a shape that meets the words."""
+    if COUNT == 8:
+        index = tl.arange(0, 256)
+        at += index // 128 * SLAB_STRIDE + index % 128 * 2
+        even_first, even_second = _by_k64(tl.load(at))
+        odd_first, odd_second = _by_k64(tl.load(at + 1))
+        return tl.join(by_k32(even_first, even_second), by_k32(odd_first, odd_second)).reshape(2, 2, 32, 1, 2, 2)
+    else:
+        first, second = per_quad(at, SLAB_STRIDE, COUNT)
+        return by_k32(first, second)
+
+
+@triton.jit
+def code_words(planes: tl.tensor, SUBTILE_BYTES: tl.constexpr) -> tl.tensor:
+    """One plane of both subtiles, as [k64, slab, quad, lane, k32, k16]."""
+    index = tl.arange(0, 2048)
+    words = tl.load(as_words(planes) + index // 512 % 2 * (SUBTILE_BYTES // 4) + index // 1024 * 512 + index % 512)
+    return words.reshape(2, 2, 32, 4, 2, 2)
 
 
 @triton.jit
@@ -71,15 +97,13 @@ def decode_fragments(
 ) -> tl.tensor:
     """One k-tile -> [128 rows, 128], each row divided by its row scale.
 
-    DECODE gets words of codes [k64, slab, quad, lane, k32, k16], and adds the axes [k8, pair] to each of its results.
+    DECODE gets the `code_words` of the first plane, and adds the axes [k8, pair] to each of its results.
     `nothing` is a 0 that the compiler does not know, for it to keep a constant in a register.
 
     The rows come in the tensor cores' order, [slab, warp, parity, quad of the warp]. So on NVIDIA chips every value
     stays in the thread that loaded its word.
     """
-    index = tl.arange(0, 2048)
-    words = tl.load(as_words(subtiles) + index // 512 % 2 * (SUBTILE_BYTES // 4) + index // 1024 * 512 + index % 512)
-    words = words.reshape(2, 2, 32, 4, 2, 2)
+    words = code_words(subtiles, SUBTILE_BYTES)
     even, odd = DECODE(words, subtiles, nothing, GROUP, ZEROS, FP16_SCALES, SUBTILE_BYTES, DTYPE)
     values = tl.join(even, odd).reshape(
         2, 2, 4, 8, 4, 4, 2, 2, 2

@@ -3,13 +3,7 @@
 import triton
 import triton.language as tl
 
-from tetrad.backends.triton.formats import common
-
-
-@triton.constexpr_function
-def _step_exponent(dtype: tl.dtype) -> int:
-    """Of one step of a code under a scale of its row's top binade. In FP16, 15 steps then just fit."""
-    return 11 if dtype == tl.float16 else 1
+from tetrad.backends.triton.formats import common, integer
 
 
 @triton.jit
@@ -44,14 +38,11 @@ def decode(
     SCALE_BYTES: tl.constexpr = 128 * GROUPS if GROUP else 0
     even_scales, odd_scales, even_zeros, odd_zeros = 1.0, 1.0, 8, 8
     if GROUP:
-        first, second = common.scale_words(subtiles, SUBTILE_BYTES, GROUPS)
-        pairs = common.by_k32(first, second)
-        FROM_TOP_BINADE: tl.constexpr = 2.0 ** (_step_exponent(DTYPE) - (15 if FP16_SCALES else 127))
-        even_scales = common.widen(pairs, 0, FP16_SCALES) * FROM_TOP_BINADE
-        odd_scales = common.widen(pairs, 1, FP16_SCALES) * FROM_TOP_BINADE
+        STEP: tl.constexpr = integer.step_exponent(DTYPE, 4)
+        scales = subtiles + common.PLANE_BYTES
+        even_scales, odd_scales = integer.constants(scales, SUBTILE_BYTES, GROUP, FP16_SCALES, STEP)
     if ZEROS:
-        first, second = common.per_quad(subtiles + common.CODE_BYTES + SCALE_BYTES, SUBTILE_BYTES, GROUPS)
-        both = common.by_k32(first, second)
+        both = common.per_group(subtiles + common.PLANE_BYTES + SCALE_BYTES, SUBTILE_BYTES, GROUPS)
         even_zeros, odd_zeros = both & 15, both >> 4
     even = _rows(words, even_scales, even_zeros, nothing, 0, DTYPE)
     return even, _rows(words, odd_scales, odd_zeros, nothing, 1, DTYPE)
@@ -66,7 +57,4 @@ def row_scales(
     BLOCK_SCALED: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    if GROUP:
-        return common.exponent_row_scales(at, rows) * 2.0 ** -_step_exponent(DTYPE)
-    else:
-        return common.widen(tl.load(at.to(tl.pointer_type(tl.int16)) + rows).to(tl.int32), 0, FP16_SCALES)
+    return integer.row_scales(at, rows, GROUP, FP16_SCALES, integer.step_exponent(DTYPE, 4))

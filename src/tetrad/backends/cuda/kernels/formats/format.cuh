@@ -1,13 +1,14 @@
 // What a format's header provides. packing/orders/ and the format's Python module say how its weights were packed.
 //
 // A format is a struct template of its Scheme. It has these sizes:
+//   CODE_BITS                            4 or 8
 //   GROUP_COLUMNS                        that share a scale, within a subtile
-//   QUAD_SCALE_BYTES, QUAD_ZERO_BYTES    in a subtile, for the even and the odd row that a quad of threads shares
+//   QUAD_SCALE_BYTES, QUAD_ORIGIN_BYTES  in a subtile, for the even and the odd row that a quad of threads shares
 //   ROW_SCALE_BYTES                      of each row
 //   GLOBAL_SCALE_BYTES                   to load in their place, if it has none
 //   NEEDS_MANY_REGISTERS<Operand>        its decode leaves too few for storing results inside a wide main loop
 // and these functions, whose Operand is the type that the tensor cores get:
-//   decode<Operand>(codes, groups, group, a)    a word of eight codes -> a fragment of 16 columns
+//   decode<Operand>(codes, groups, group, a)    eight codes, as a u32 or a uint2 -> a fragment of 16 columns
 //   row_scale<Operand>(stored, row)             what one of a thread's four rows must then be multiplied by
 // A decoded weight is its exact value, rounded at most once, and divided by that row scale.
 //
@@ -15,8 +16,11 @@
 #pragma once
 #include "ptx/arithmetic.cuh"
 
-// A panel is two slabs of 64 rows. A subtile is 128 columns of a slab: its codes, then its scales and its zero points.
-constexpr int PANEL_ROWS = 128, SUBTILE_COLUMNS = 128, SUBTILE_CODE_BYTES = 4096, QUADS = 32;
+// A panel is two slabs of 64 rows. A subtile is 128 columns of a slab: its codes, its scales, and its origins,
+// which are the zero points or offsets. The codes take one plane for every four bits that each has.
+constexpr int PANEL_ROWS = 128, SUBTILE_COLUMNS = 128, PLANE_BYTES = 4096, QUADS = 32;
+template <class Format> constexpr int PLANES = Format::CODE_BITS / 4;
+template <class Format> constexpr int SUBTILE_CODE_BYTES = PLANES<Format> * PLANE_BYTES;
 
 // GROUP is 0 for a whole row.
 template <int GROUP_, bool ZEROS_, bool FP16_SCALES_>
@@ -26,10 +30,7 @@ struct Scheme {
 };
 
 // Some adjacent groups of a quad's two rows, as they are stored.
-struct Groups {
-  uint4 scales;
-  u32 zeros;
-};
+struct Groups { uint4 scales, origins; };
 
 // Registers 0 and 2 of a fragment are the even row's, and 1 and 3 the odd row's.
 // From a pair of both rows' values, this gives that of register i in both halves.

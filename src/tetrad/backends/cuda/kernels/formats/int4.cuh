@@ -3,20 +3,21 @@
 // In each half of a word of codes, the nibbles alternate between the even row and the odd. They are masked where they
 // lie, so one step of a code counts a tiny power of two, which the row scale makes up for.
 #pragma once
-#include "formats/format.cuh"
+#include "formats/integer.cuh"
 
 template <class Scheme>
 struct Int4 {
   static constexpr bool WHOLE_ROW = Scheme::GROUP == 0;  // its scale is then the row scale
-  static constexpr int GROUP_COLUMNS = WHOLE_ROW ? SUBTILE_COLUMNS : Scheme::GROUP;
+  static constexpr int CODE_BITS = 4, GROUP_COLUMNS = WHOLE_ROW ? SUBTILE_COLUMNS : Scheme::GROUP;
   static constexpr int QUAD_SCALE_BYTES = WHOLE_ROW ? 0 : SUBTILE_COLUMNS / GROUP_COLUMNS * 4;
-  static constexpr int QUAD_ZERO_BYTES = Scheme::ZEROS ? SUBTILE_COLUMNS / GROUP_COLUMNS : 0;
+  static constexpr int QUAD_ORIGIN_BYTES = Scheme::ZEROS ? SUBTILE_COLUMNS / GROUP_COLUMNS : 0;
   static constexpr int ROW_SCALE_BYTES = WHOLE_ROW ? 2 : 1, GLOBAL_SCALE_BYTES = 0;
   using Fp8Operand = E4m3;
 
   template <class Operand> static constexpr bool NEEDS_MANY_REGISTERS = Scheme::FP16_SCALES && SAME<Operand, Bf16>;
 
-  static constexpr u32 ZERO_CODE = 8;
+  static constexpr u32 ZERO_CODE = 8, ZERO_CODES = in_both_halves(ZERO_CODE * 0x11);
+  static constexpr u32 ZERO_CODE_STEPS = ZERO_CODE | ZERO_CODE << 4 << 16;  // in BF16: the even row's, and the odd's
 
   // The exponent of one step of a code.
   //   BF16: the bit pattern n < 256 is exactly n * 2^-133, and the odd row's nibble lies four bits higher.
@@ -28,41 +29,45 @@ struct Int4 {
 
   template <class Operand> DEV static float row_scale(const uint4& stored, int row) {
     const int shift = -step_exponent<Operand>(row) - (SAME<Operand, Bf16> ? Bf16::TOP_EXPONENT : F16::TOP_EXPONENT);
-    if constexpr (!WHOLE_ROW) return exponent_row_scale(stored, row, shift);
-    else if constexpr (Scheme::FP16_SCALES) return widen<F16>(word(stored, row / 2), row % 2) * power_of_two(shift);
-    else return widen<Bf16>(word(stored, row / 2), row % 2) * power_of_two(shift);
+    return integer_row_scale<Scheme>(stored, row, shift);
+  }
+
+  // Code minus zero point, exactly, for register i of a fragment. `zeros` holds both rows', placed as the codes are.
+  template <class Operand> DEV static u32 steps(u32 codes, u32 zeros, int i) {
+    const u32 mask = in_both_halves(0xf) << i % 2 * 4, shifted = codes >> i / 2 * 8;
+    if constexpr (SAME<Operand, Bf16>) {
+      return subtract_pair<Bf16>(shifted & mask, zeros & mask);
+    } else {
+      // Under the exponent field e, FP16's bit 0 counts 2^(e - 25), and its bit 4 counts 2^(e - 21).
+      const u32 exponent = in_both_halves(step_exponent<Operand>(i) + (i % 2 ? 21 : 25) << 10);
+      return subtract_pair<F16>(mask_and_set(shifted, mask, exponent), zeros & mask | exponent);
+    }
   }
 
   // For E4m3, `a` is still in FP16.
   template <class Operand> DEV static void decode(u32 codes, const Groups& groups, int group, u32 (&a)[4]) {
     constexpr bool TO_BF16 = SAME<Operand, Bf16>;
     constexpr bool FP16_SCALES = WHOLE_ROW ? !TO_BF16 : Scheme::FP16_SCALES;
-    constexpr u32 TOP_POWER = in_both_halves(TO_BF16 ? 0x7f00 : 0x7800);  // 2^TOP_EXPONENT
-    u32 scales = WHOLE_ROW ? TOP_POWER : word(groups.scales, group);
-    // Both rows' zero points, placed as the codes are.
-    const u32 zeros = Scheme::ZEROS ? __byte_perm(groups.zeros, 0, group * 0x1111) : in_both_halves(ZERO_CODE * 0x11);
+    u32 scales = WHOLE_ROW ? TOP_POWERS<Operand> : word(groups.scales, group);
+    const u32 zeros = Scheme::ZEROS ? __byte_perm(groups.origins.x, 0, group * 0x1111) : ZERO_CODES;
     if constexpr (!TO_BF16 && !FP16_SCALES) scales = narrow_scales(scales);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const u32 mask = in_both_halves(0xf) << i % 2 * 4, shifted = codes >> i / 2 * 8;
       if constexpr (!TO_BF16) {
-        // Under the exponent field e, FP16's bit 0 counts 2^(e - 25), and its bit 4 counts 2^(e - 21).
-        const u32 exponent = in_both_halves(step_exponent<Operand>(i) + (i % 2 ? 21 : 25) << 10);
-        const u32 steps = subtract_pair<F16>(mask_and_set(shifted, mask, exponent), zeros & mask | exponent);
-        a[i] = multiply_pair<F16>(steps, of_row(scales, i));
+        a[i] = multiply_pair<F16>(steps<Operand>(codes, zeros, i), of_row(scales, i));
       } else if constexpr (FP16_SCALES) {
         // An FP16 scale is the sum of two BF16 values. The product with the small one is exact, so the FMA rounds once.
         const float scale = widen<F16>(scales, i % 2) * power_of_two(Bf16::TOP_EXPONENT - F16::TOP_EXPONENT);
         const u32 high = __float_as_uint(scale), low = __float_as_uint(scale - __uint_as_float(high & 0xffff0000));
-        const u32 steps = subtract_pair<Bf16>(shifted & mask, zeros & mask);
-        a[i] = fma_bf16_pair(steps, high_twice(high), multiply_pair<Bf16>(steps, high_twice(low)));
+        const u32 own = steps<Bf16>(codes, zeros, i);
+        a[i] = fma_pair<Bf16>(own, high_twice(high), multiply_pair<Bf16>(own, high_twice(low)));
       } else if constexpr (Scheme::ZEROS) {
-        a[i] = multiply_pair<Bf16>(subtract_pair<Bf16>(shifted & mask, zeros & mask), of_row(scales, i));
+        a[i] = multiply_pair<Bf16>(steps<Bf16>(codes, zeros, i), of_row(scales, i));
       } else {
-        // -8 steps of the even row, and of the odd. Their product with a scale is exact, so the FMA rounds once.
-        constexpr u32 MINUS_ZERO_CODES = in_both_halves(0x8000) | ZERO_CODE | ZERO_CODE << 4 << 16;
-        const u32 offsets = multiply_pair<Bf16>(scales, MINUS_ZERO_CODES);
-        a[i] = fma_bf16_pair(shifted & mask, of_row(scales, i), of_row(offsets, i));
+        // The product of -8 steps with a scale is exact, so the FMA rounds once.
+        const u32 offsets = multiply_pair<Bf16>(scales, ZERO_CODE_STEPS | in_both_halves(0x8000));
+        const u32 masked = codes >> i / 2 * 8 & in_both_halves(0xf) << i % 2 * 4;
+        a[i] = fma_pair<Bf16>(masked, of_row(scales, i), of_row(offsets, i));
       }
     }
   }

@@ -4,8 +4,8 @@
 
 template <class Scheme>
 struct Mxfp4 {
-  static constexpr int GROUP_COLUMNS = 32;
-  static constexpr int QUAD_SCALE_BYTES = SUBTILE_COLUMNS / GROUP_COLUMNS * 2, QUAD_ZERO_BYTES = 0;
+  static constexpr int CODE_BITS = 4, GROUP_COLUMNS = 32;
+  static constexpr int QUAD_SCALE_BYTES = SUBTILE_COLUMNS / GROUP_COLUMNS * 2, QUAD_ORIGIN_BYTES = 0;
   static constexpr int ROW_SCALE_BYTES = 1, GLOBAL_SCALE_BYTES = 0;
   template <class Operand> static constexpr bool NEEDS_MANY_REGISTERS = false;
   using Fp8Operand = E5m2;  // the high byte of an FP16, which holds all of a weight

@@ -6,8 +6,8 @@
 
 template <class Scheme>
 struct Nvfp4 {
-  static constexpr int GROUP_COLUMNS = 16;
-  static constexpr int QUAD_SCALE_BYTES = SUBTILE_COLUMNS / GROUP_COLUMNS * 2, QUAD_ZERO_BYTES = 0;
+  static constexpr int CODE_BITS = 4, GROUP_COLUMNS = 16;
+  static constexpr int QUAD_SCALE_BYTES = SUBTILE_COLUMNS / GROUP_COLUMNS * 2, QUAD_ORIGIN_BYTES = 0;
   static constexpr int ROW_SCALE_BYTES = 0, GLOBAL_SCALE_BYTES = 16;  // the least that a copy moves
   template <class Operand> static constexpr bool NEEDS_MANY_REGISTERS = false;
 

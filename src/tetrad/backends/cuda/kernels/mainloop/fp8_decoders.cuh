@@ -8,7 +8,8 @@ template <class Format_>
 struct Fp8Decoder {
   using Format = Format_;
   using Operand = typename Format::Fp8Operand;
-  static constexpr bool TABLE_ORDER = false, NEEDS_MANY_REGISTERS = false;
+  using Codes = uint4;
+  static constexpr bool TABLE_ORDER = false, BY_HALVES = false, NEEDS_MANY_REGISTERS = false;
   static constexpr int STEPS = 4, BATCH = 4;
   Groups groups;
 
@@ -17,19 +18,19 @@ struct Fp8Decoder {
   // The upper two lanes of a quad start with the second of their two, which keeps the reads in different banks.
   DEV static SubtileOffsets offsets(u32 start) {
     SubtileOffsets mine = subtile_offsets<Format>(start);
-    mine.codes += threadIdx.x % 2 * 16 + threadIdx.x % 4 / 2 * (SUBTILE_CODE_BYTES / 2 - 16);
+    mine.codes += threadIdx.x % 2 * 16 + threadIdx.x % 4 / 2 * (PLANE_BYTES / 2 - 16);
     return mine;
   }
 
-  DEV static u32 codes_address(u32 stage, const SubtileOffsets& mine, int which) {
-    return stage + (mine.codes ^ which * 16);
+  DEV static Codes load_codes(u32 stage, const SubtileOffsets& mine, int which) {
+    return load_shared<16>(stage + (mine.codes ^ which * 16));
   }
 
-  DEV void load_scales(u32 stage, const SubtileOffsets& mine) {
-    load_groups<Format, 2>(groups, stage + mine.scales, stage + mine.zeros, threadIdx.x % 4 / 2);
+  DEV void load_scales(u32 stage, const SubtileOffsets& mine, int which) {
+    if (which == 0) load_groups<Format, 2>(groups, stage + mine.scales, stage + mine.origins, threadIdx.x % 4 / 2);
   }
 
-  DEV void decode(const uint4 (&codes)[2], int step, u32 (&a)[4]) const {
+  DEV void decode(const Codes (&codes)[2], int step, u32 (&a)[4]) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const uint2 rows = Format::decode_to_fp8(word(codes[i], step), groups, step * 16 / Format::GROUP_COLUMNS);
@@ -43,8 +44,9 @@ template <class Format_>
 struct Fp8TableDecoder {
   using Format = Format_;
   using Operand = typename Format::Fp8Operand;
+  using Codes = uint4;
   using Table = typename Format::Table;
-  static constexpr bool TABLE_ORDER = true, NEEDS_MANY_REGISTERS = false;
+  static constexpr bool TABLE_ORDER = true, BY_HALVES = false, NEEDS_MANY_REGISTERS = false;
   static constexpr int STEPS = 4, BATCH = 8;
   u32 scale_pair;
   Table tables[2];  // [row]
@@ -57,15 +59,15 @@ struct Fp8TableDecoder {
     return mine;
   }
 
-  DEV static u32 codes_address(u32 stage, const SubtileOffsets& mine, int row) {
-    return stage + mine.codes + row * (SUBTILE_CODE_BYTES / 2);
+  DEV static Codes load_codes(u32 stage, const SubtileOffsets& mine, int row) {
+    return load_shared<16>(stage + mine.codes + row * (PLANE_BYTES / 2));
   }
 
-  DEV void load_scales(u32 stage, const SubtileOffsets& mine) {
-    scale_pair = load_shared<Table::SCALE_PAIR_BYTES>(stage + mine.scales).x;
+  DEV void load_scales(u32 stage, const SubtileOffsets& mine, int row) {
+    if (row == 0) scale_pair = load_shared<Table::SCALE_PAIR_BYTES>(stage + mine.scales).x;
   }
 
-  DEV void decode(const uint4 (&codes)[2], int step, u32 (&a)[4]) {
+  DEV void decode(const Codes (&codes)[2], int step, u32 (&a)[4]) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       if (step == 0) tables[row].build(scale_pair, row);

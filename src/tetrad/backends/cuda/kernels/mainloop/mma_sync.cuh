@@ -15,14 +15,15 @@ DEV void multiply_mma_narrow(Accumulators& acc, Ring& ring, int warpgroup, int s
   constexpr int WIDTH = 8;
   const Operands<Decoder, WIDTH> mine(warpgroup, split_k);
   const u32 swizzled = swizzled_token_offset();
-  struct { uint4 codes, tokens[2]; Decoder decoder; } held[2][2];  // [half][slab]; tokens by 32 columns
+  struct Held { typename Decoder::Codes codes; uint4 tokens[2]; Decoder decoder; };  // tokens by 32 columns
+  Held held[2][2];                                                                   // [half][slab]
 
   auto read = [&](int half) {
 #pragma unroll
     for (int slab = 0; slab < 2; ++slab) {
       const u32 of_slab = ring.address() + slab * SUBTILE_BYTES<typename Decoder::Format>;
       const u32 tokens = ring.address() + mine.tokens[slab] + half * WIDTH * LINE_BYTES;
-      held[half][slab].codes = load_shared<16>(Decoder::codes_address(of_slab, mine.weights, half));
+      held[half][slab].codes = Decoder::load_codes(of_slab, mine.weights, half);
       held[half][slab].decoder.load_scales_of_half(of_slab, mine.weights, half);
 #pragma unroll
       for (int i = 0; i < (SPLIT_IN_FOUR || slab == 0 ? 2 : 0); ++i)
@@ -35,7 +36,7 @@ DEV void multiply_mma_narrow(Accumulators& acc, Ring& ring, int warpgroup, int s
       const int step = i / 2, slab = i % 2;
       const uint4& tokens = held[half][SPLIT_IN_FOUR ? slab : 0].tokens[step / 2];
       u32 a[4];
-      held[half][slab].decoder.decode_word(word(held[half][slab].codes, step), step, a);
+      held[half][slab].decoder.decode_step(held[half][slab].codes, step, a);
       mma<typename Decoder::Operand>(acc[slab], a, word(tokens, step % 2 * 2), word(tokens, step % 2 * 2 + 1));
     }
   };
@@ -74,18 +75,18 @@ DEV void multiply_mma_wide(Accumulators& acc, Ring& ring, int warpgroup, int spl
 #pragma unroll(WIDTH <= 32 ? 2 : 1)  // ptxas would start more of a whole stage at once than the registers hold
     for (int half = 0; half < 2; ++half) {
       Decoder decoders[2];  // both by slab
-      uint4 codes[2];
+      typename Decoder::Codes codes[2];
 #pragma unroll
       for (int slab = 0; slab < 2; ++slab) {
         const u32 of_slab = ring.address() + slab * SUBTILE_BYTES<typename Decoder::Format>;
         decoders[slab].load_scales_of_half(of_slab, mine.weights, half);
-        codes[slab] = load_shared<16>(Decoder::codes_address(of_slab, mine.weights, half));
+        codes[slab] = Decoder::load_codes(of_slab, mine.weights, half);
       }
 #pragma unroll
       for (int step = 0; step < 4; step += 2) {
         u32 a[4][4];  // [step * 2 + slab]
 #pragma unroll
-        for (int i = 0; i < 4; ++i) decoders[i % 2].decode_word(word(codes[i % 2], step + i / 2), step + i / 2, a[i]);
+        for (int i = 0; i < 4; ++i) decoders[i % 2].decode_step(codes[i % 2], step + i / 2, a[i]);
         const u32 at = ring.address() + half * WIDTH * LINE_BYTES + (swizzled ^ step * 32);
 #pragma unroll
         for (int j = 0; j < WIDTH / 8; ++j) {

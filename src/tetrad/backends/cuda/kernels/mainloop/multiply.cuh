@@ -10,7 +10,7 @@ DEV void multiply(Accumulators& acc, Ring& ring, int warpgroup, int split_k, int
                   StoreTile store_tile) {
   if constexpr (WIDTH > Input::MMA_SYNC_WIDTH && WGMMA)
     multiply_wgmma<Decoder, WIDTH>(acc, ring, warpgroup, split_k, tile_stages, stages, store_tile);
-  else if constexpr (WIDTH > Input::MMA_SYNC_WIDTH)
+  else if constexpr (WIDTH > Input::MMA_SYNC_WIDTH || !RING_HOLDS_TWO_NARROW_STAGES)
     multiply_mma_wide<Decoder, WIDTH>(acc, ring, warpgroup, split_k, tile_stages, stages, store_tile);
   else if (split_k < 4)
     multiply_mma_narrow<Decoder, false>(acc, ring, warpgroup, split_k, tile_stages, stages, store_tile);

@@ -15,21 +15,21 @@ DEV void start_stage(Accumulators& acc, u32 stage, const Operands<Decoder, WIDTH
   constexpr bool TIGHT = WIDTH > ROOMY_WIDTH;
   constexpr int STEPS = Decoder::STEPS, BATCH = TIGHT ? 2 : Decoder::BATCH;
   Decoder decoders[2];  // all three by slab
-  uint4 codes[2][2];
+  typename Decoder::Codes codes[2][2];
   u64 tokens[2];
   auto load = [&](int slab, int half) {
     const u32 of_slab = stage + slab * SUBTILE_BYTES<typename Decoder::Format>;
-    if (half == 0) {
-      decoders[slab].load_scales(of_slab, mine.weights);
-      pin(tokens[slab] = token_descriptor(stage + mine.tokens[slab]));
-    }
-    codes[slab][half] = load_shared<16>(Decoder::codes_address(of_slab, mine.weights, half));
+    decoders[slab].load_scales(of_slab, mine.weights, half);
+    if (half == 0) pin(tokens[slab] = token_descriptor(stage + mine.tokens[slab]));
+    codes[slab][half] = Decoder::load_codes(of_slab, mine.weights, half);
   };
-  if constexpr (!TIGHT) load(0, 0), load(1, 0), load(0, 1), load(1, 1);
+  static_assert(!TIGHT || !Decoder::BY_HALVES);
+  if constexpr (!TIGHT) load(0, 0), load(1, 0);
 #pragma unroll
   for (int first = 0; first < 2 * STEPS; first += BATCH) {
     auto slab_of = [&](int i) { return TIGHT ? first / STEPS : i % 2; };
     auto step_of = [&](int i) { return TIGHT ? first % STEPS + i : (first + i) / 2; };
+    if (!TIGHT && first == (Decoder::BY_HALVES ? STEPS : 0)) load(0, 1), load(1, 1);
     if (TIGHT && first % STEPS == 0) load(slab_of(0), 0), load(slab_of(0), 1);
     if (TIGHT && first >= 2 * BATCH) wgmma_wait<1>();
     u32 a[BATCH][4];

@@ -64,5 +64,8 @@ struct LoaderRing : Ring {
 };
 
 static_assert(RING_BYTES / STAGE_TOKENS_START < BARRIER_SETS, "a stage's barriers must be free once its bytes are");
-static_assert(3 * (STAGE_TOKENS_START + MAX_SPLIT_TOKENS * SUBTILE_COLUMNS * 2) <= RING_BYTES,
-              "wherever a stage lies, the next must fit beside it: multiply_mma_narrow holds both");
+static_assert(STAGE_TOKENS_START + MAX_SPLIT_TOKENS * SUBTILE_COLUMNS * 2 <= RING_BYTES);
+
+// Wherever a stage of 8 tokens lies, the next fits beside it, as multiply_mma_narrow needs. Only 8-bit codes in a small
+// ring fail this.
+constexpr bool RING_HOLDS_TWO_NARROW_STAGES = 3 * (STAGE_TOKENS_START + 8 * 4 * TOKEN_BYTES) <= RING_BYTES;

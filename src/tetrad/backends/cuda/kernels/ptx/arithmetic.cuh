@@ -9,9 +9,10 @@ DEV u32 mask_and_set(u32 bits, u32 mask, u32 set) {
   return d;
 }
 
-DEV u32 fma_bf16_pair(u32 a, u32 b, u32 c) {
+template <class T> DEV u32 fma_pair(u32 a, u32 b, u32 c) {
   u32 d;
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  if constexpr (SAME<T, F16>) asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  else asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
   return d;
 }
 
@@ -19,7 +20,7 @@ template <class T> DEV u32 multiply_pair(u32 a, u32 b) {
   u32 d;
   if constexpr (SAME<T, F16>) asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
   else if constexpr (BULK) asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
-  else d = fma_bf16_pair(a, b, 0x80008000);  // plus -0
+  else d = fma_pair<Bf16>(a, b, 0x80008000);  // plus -0
   return d;
 }
 
@@ -27,7 +28,7 @@ template <class T> DEV u32 subtract_pair(u32 a, u32 b) {
   u32 d;
   if constexpr (SAME<T, F16>) asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
   else if constexpr (BULK) asm("sub.rn.bf16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
-  else d = fma_bf16_pair(b, 0xbf80bf80, a);  // times -1
+  else d = fma_pair<Bf16>(b, 0xbf80bf80, a);  // times -1
   return d;
 }
 

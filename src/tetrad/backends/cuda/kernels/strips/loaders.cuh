@@ -52,19 +52,19 @@ struct Cursor {
 
 template <class Format, bool MANY>
 class WeightLoader {
-  static constexpr u32 SUBTILE = SUBTILE_BYTES<Format>, K_TILE = 2 * SUBTILE, HALF = SUBTILE_CODE_BYTES / 2;
+  static constexpr u32 SUBTILE = SUBTILE_BYTES<Format>, K_TILE = 2 * SUBTILE, HALF = PLANE_BYTES / 2;
   static constexpr u32 CODE_BYTES = HALF / 4;  // these three are a strip's
   static constexpr u32 SCALE_BYTES = STRIP_QUADS * Format::QUAD_SCALE_BYTES;
-  static constexpr u32 ZERO_BYTES = STRIP_QUADS * Format::QUAD_ZERO_BYTES;
+  static constexpr u32 ORIGIN_BYTES = STRIP_QUADS * Format::QUAD_ORIGIN_BYTES;
   static constexpr u32 ROW_SCALE_BYTES = Format::ROW_SCALE_BYTES ? 32 * Format::ROW_SCALE_BYTES : 16;
 
   const StripArgs& args;
   const Share share;
   const u32 lane = threadIdx.x % 32, quarter = share.warp % 4;  // of the stage's subtile
-  // Both halves of a subtile's codes, its scales and its zero points are each ordered by quad.
+  // Each half of a plane of codes, the scales and the origins are ordered by quad.
   const u32 codes_to = kept(threadIdx.x % 128 * 16);
-  const u32 scales_to = SUBTILE_CODE_BYTES + quarter * SCALE_BYTES + lane * 16;
-  const u32 scales_after_codes = SUBTILE_CODE_BYTES - share.strip.quarter() * (CODE_BYTES - SCALE_BYTES);
+  const u32 scales_to = SUBTILE_CODE_BYTES<Format> + quarter * SCALE_BYTES + lane * 16;
+  const u32 scales_after_codes = SUBTILE_CODE_BYTES<Format> - share.strip.quarter() * (CODE_BYTES - SCALE_BYTES);
   const char* expert;
   const char* codes;  // this lane's, in the step's subtile
 
@@ -82,19 +82,20 @@ class WeightLoader {
 
   // Of the first steps' codes, into L2. That is safe while an earlier kernel may still be writing them.
   DEV void prefetch_first() const {
-    const u32 step = lane / 8, line = lane % 8;
+    constexpr u32 LINES = 8 * PLANES<Format>;
+    const u32 step = lane / LINES, line = lane % LINES;
     if (step < share.steps) prefetch(codes - lane * 16 + step * K_TILE + line / 4 * HALF + line % 4 * 128);
   }
 
   // With no cache policy: where part of the target is uniform, ptxas 13.0 makes an illegal instruction of such a copy.
   DEV void request(u32 stage) {
-    copy_16(stage + codes_to, codes, false);
-    copy_16(stage + codes_to + HALF, codes + HALF, false);
+#pragma unroll
+    for (u32 i = 0; i < 2 * PLANES<Format>; ++i) copy_16(stage + codes_to + i * HALF, codes + i * HALF, false);
     if (SCALE_BYTES > 0 && lane < SCALE_BYTES / 16) copy_16(stage + scales_to, codes + scales_after_codes, false);
-    if constexpr (ZERO_BYTES > 0) {
-      constexpr u32 START = SUBTILE_CODE_BYTES + 4 * SCALE_BYTES;
-      const char* zeros = codes + (START - share.strip.quarter() * (CODE_BYTES - ZERO_BYTES) - lane * 8);
-      if (lane < ZERO_BYTES / 8) copy_cached<8>(stage + START + quarter * ZERO_BYTES + lane * 8, zeros);
+    if constexpr (ORIGIN_BYTES > 0) {
+      constexpr u32 START = SUBTILE_CODE_BYTES<Format> + 4 * SCALE_BYTES;
+      const char* origins = codes + (START - share.strip.quarter() * (CODE_BYTES - ORIGIN_BYTES) - lane * 8);
+      if (lane < ORIGIN_BYTES / 8) copy_cached<8>(stage + START + quarter * ORIGIN_BYTES + lane * 8, origins);
     }
     codes += K_TILE;
     if (!at.advance()) return;

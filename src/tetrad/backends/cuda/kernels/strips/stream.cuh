@@ -47,7 +47,7 @@ class Stream {
     }
 
     const SubtileOffsets subtile = Decoder::offsets(0);
-    const Offsets mine = {.weights = {kept(subtile.codes), kept(subtile.scales), subtile.zeros},
+    const Offsets mine = {.weights = {kept(subtile.codes), kept(subtile.scales), subtile.origins},
                           .tokens = kept(x_line(threadIdx.x % 8) + threadIdx.x % 32 / 8 * 16)};
     Sums sums = {};
     const u32 ring_end = kept(ring + args.memory.ring_bytes);
@@ -77,11 +77,15 @@ class Stream {
 
   DEV void multiply(u32 stage, const Offsets& mine, Sums& sums) const {
     Decoder decoder;
-    decoder.load_scales(stage, mine.weights);
-    const uint4 codes[2] = {load_shared<16>(Decoder::codes_address(stage, mine.weights, 0)),
-                            load_shared<16>(Decoder::codes_address(stage, mine.weights, 1))};
+    typename Decoder::Codes codes[2];
+    auto load = [&](int half) {
+      decoder.load_scales(stage, mine.weights, half);
+      codes[half] = Decoder::load_codes(stage, mine.weights, half);
+    };
+    load(0);
 #pragma unroll
     for (int pair = 0; pair < Decoder::STEPS / 2; ++pair) {
+      if (pair == (Decoder::BY_HALVES ? Decoder::STEPS / 4 : 0)) load(1);
       const uint4 tokens = load_matrices(stage + mine.tokens + pair * 64);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
