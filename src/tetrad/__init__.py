@@ -1,5 +1,6 @@
 """GPU kernels for the expert layers of 4-bit Mixture-of-Experts models."""
 
+from tetrad.api.adapters import Adapters
 from tetrad.api.experts import Experts
 from tetrad.api.gemms import align, grouped_contiguous, grouped_masked, indexed, linear
 from tetrad.api.moe import MoE
@@ -15,6 +16,7 @@ from tetrad.specs.version import VERSION
 __version__ = VERSION
 
 __all__ = [
+    "Adapters",
     "Experts",
     "MoE",
     "PackedWeight",

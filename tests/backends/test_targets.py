@@ -16,6 +16,7 @@ from tetrad.backends.cuda import compiler
 from tetrad.backends.cuda import programs as cuda_programs
 from tetrad.backends.cuda.config import mma_config
 from tetrad.formats.catalog import ALL_SCHEMES
+from tetrad.formats.inputs import UNQUANTIZED
 from tetrad.specs.chips import CHIPS
 
 from support import samples
@@ -119,6 +120,21 @@ def test_the_decode_by_hand_on_amd(arch, scheme, depth, tmp_path):
 def test_the_small_triton_kernels(arch, tmp_path):
     every = triton_programs.everything(triton_config.config_for(arch, arch), [], torch.bfloat16)
     assert len([clean_assembly(program, arch, tmp_path) for program in every]) == 13
+
+
+@pytest.mark.parametrize(
+    "arch", ["sm_90", *(pytest.param(arch, marks=pytest.mark.slow) for arch in ("sm_86", "gfx942"))]
+)
+def test_the_kernels_for_gradients_and_adapters(arch, tmp_path):
+    config, scheme, dtype = triton_config.config_for(arch, arch), ALL_SCHEMES["int4_g32"], torch.bfloat16
+    programs = pytest.importorskip("tetrad.backends.triton.unfused_programs")
+    for program in (
+        programs.transposed_gemm(config, scheme, dtype, config.widths(scheme, UNQUANTIZED)[-1], 8),
+        *(programs.add_low_rank(dtype, rank, step, 8) for rank, step in ((16, 2), (512, 1))),
+        programs.outer_products(dtype, 16, 8),
+        programs.activate(dtype, gated=True),
+    ):
+        clean_assembly(program, arch, tmp_path)
 
 
 @pytest.mark.parametrize(("arch", "spelling"), [(arch, arch) for arch in CHIPS] + [("sm_120", "12.0")])

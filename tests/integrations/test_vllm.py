@@ -15,6 +15,7 @@ from support.in_vllm import Ranks
 
 FIVE = ["int4", "gpt_oss", "modelopt", "gptq", "awq"]
 OTHERS = ["int4_zeros", "int4_channel", "ct_mxfp4", "ct_nvfp4", "mxfp4", "modelopt_mixed", "gptq_v2_channel"]
+OTHERS += ["int8_zeros", "gptq_int8"]
 ONE_RANK_ONLY = ["auto_round", "auto_round_awq", "auto_round_mxfp4", "wna16"]  # other names for the same tensors
 MODELS = ["qwen3", "gpt_oss"]
 
@@ -111,6 +112,14 @@ def test_moving_an_expert_is_copying_its_rows(one, format):
     one("layers.check_moving_rows", format)
 
 
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [("int4", {}), ("int4", {"shared": True}), ("modelopt", {"fused": True}), ("gpt_oss", {"fused": True})],
+)
+def test_several_adapters_in_a_batch(one, format, options):
+    one("lora.check", format, **options)
+
+
 def _scheme(**weights):
     weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32} | weights
     return {"config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}}}
@@ -119,7 +128,8 @@ def _scheme(**weights):
 @pytest.mark.parametrize(
     ("format", "reason", "options"),
     [
-        ("int4", "LoRA", {"lora": True}),
+        ("int4", "--fully-sharded-loras", {"lora": {"fully_sharded_loras": True}}),
+        ("int4", "--max-loras times", {"lora": {"max_loras": 1025}}),
         ("int4", "--moe-backend asks for marlin", {"backend": "marlin"}),
         ("int4", "swiglustep", {"activation": "swiglustep"}),
         ("int4", "swigluoai", {"activation": "swigluoai"}),
@@ -127,12 +137,12 @@ def _scheme(**weights):
         ("int4", "top-k is 33", {"top_k": 33, "sizes": (64, 128, 128)}),
         ("int4", "cut through groups", {"sizes": (4, 128, 176)}),
         ("int4", "does not quantize", {"settings": {"ignore": ["re:.*experts.*"]}}),
-        ("int4", "8 bits", {"settings": _scheme(num_bits=8)}),
+        ("int4", "2 bits", {"settings": _scheme(num_bits=2)}),
         ("int4", "16 columns", {"settings": _scheme(group_size=16)}),
-        ("gptq", "8 bits", {"settings": {"dynamic": {"+:.*experts": {"bits": 8}}}}),
+        ("gptq", "3 bits", {"settings": {"dynamic": {"+:.*experts": {"bits": 3}}}}),
         ("gptq", "does not quantize", {"settings": {"dynamic": {"-:.*experts": {}}}}),
         ("awq", "does not quantize", {"settings": {"modules_to_not_convert": ["moe"]}}),
-        ("auto_round", "8 bits", {"settings": {"extra_config": {"moe.experts": {"bits": 8}}}}),
+        ("auto_round", "2 bits", {"settings": {"extra_config": {"moe.experts": {"bits": 2}}}}),
         ("auto_round", "does not quantize", {"settings": {"extra_config": {"model.moe.experts": {"bits": 16}}}}),
         ("auto_round", "asymmetric", {"settings": {"sym": False}}),
         ("wna16", "asymmetric", {"settings": {"sym": False}}),
@@ -215,6 +225,14 @@ def test_two_ranks_in_the_batched_form(two):
 @pytest.mark.parametrize("format", ["int4", "gpt_oss", "modelopt"])
 def test_load_balancing_between_ranks(two, format):
     two("layers.check_load_balancing", format)
+
+
+@pytest.mark.parametrize(
+    ("format", "split", "fused"),
+    [("int4", "tp", False), ("int4", "ep", False), ("int4", "dp+ep", False), ("gpt_oss", "tp", True)],
+)
+def test_adapters_on_two_ranks(two, format, split, fused):
+    two("lora.check", format, split, fused=fused)
 
 
 @pytest.mark.parametrize("split", ["dp", "dp+ep"])

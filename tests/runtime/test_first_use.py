@@ -1,5 +1,6 @@
 """On a chip that no one has run, a kernel is tried before it is used. A planted fault proves that."""
 
+import contextlib
 import dataclasses
 import functools
 
@@ -11,6 +12,7 @@ from tetrad.backends import binaries
 from tetrad.backends.cuda import programs
 from tetrad.backends.cuda.launchers import steps
 from tetrad.backends.reference.backend import ReferenceBackend
+from tetrad.backends.reference.unfused import ReferenceUnfused
 from tetrad.formats import inputs
 from tetrad.formats.catalog import SCHEMES
 from tetrad.runtime import call_cache, choice, first_use, trials
@@ -143,6 +145,23 @@ def test_a_capture_puts_the_trial_off_to_the_next_eager_call(start, monkeypatch)
         with pytest.raises(WrongKernelError):
             calls[name]()
     calls["linear"]()
+
+
+@pytest.mark.parametrize("spoiled", [None, "transposed_gemm", "add_low_rank", "outer_products", "activate", "combine"])
+def test_the_steps_of_gradients_and_adapters_are_tried(monkeypatch, spoiled):
+    right = getattr(steps := ReferenceUnfused(), spoiled or "combine")
+
+    def spoil(*arguments):
+        result = right(*arguments)
+        return (arguments[-1] if result is None else result).mul_(1.1 if spoiled else 1)
+
+    setattr(steps, spoiled or "combine", spoil)
+    tried = first_use.TriedUnfused(steps, torch.device("cpu"), TARGET, "triton", "pytorch")
+    monkeypatch.setattr(choice, "unfused_backend", lambda _: tried)
+    experts = tetrad.Experts(*samples.layer_weights(E, H, H))
+    adapters = tetrad.Adapters(experts, 1, 4).requires_grad_()
+    with pytest.raises(WrongKernelError, match="TETRAD_BACKEND=pytorch") if spoiled else contextlib.nullcontext():
+        experts(samples.rows(4, H), *samples.routing(4, E, 2), adapters=adapters).sum().backward()
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

@@ -32,6 +32,8 @@ OTHERS_ON_CPU = ["emulated:sm_86", "emulated:sm_100", "interpreted:gfx950"]
 _NAMING_A_BACKEND = "device", "real_device", "gpu", "kernel", "where", "backend", "unmeasured"  # parameters
 _load_backend = choice.backend.__wrapped__
 _real_backends = functools.cache(lambda name: functools.cache(_load_backend))
+_load_unfused = choice.unfused_backend.__wrapped__
+_real_unfused_backends = functools.cache(lambda name: functools.cache(_load_unfused))
 
 
 def case(name, *others, marks=(), **options):
@@ -95,9 +97,12 @@ def use_backend(request, monkeypatch):
             pytest.importorskip("triton")
             backend = importlib.import_module("support.interpreter").backend(chip)
             monkeypatch.setattr(choice, "backend", lambda *_: backend)
+            unfused = importlib.import_module("tetrad.backends.triton.unfused").TritonUnfused(backend.gpu)
+            monkeypatch.setattr(choice, "unfused_backend", lambda _: unfused)
         elif family != "pytorch":
             monkeypatch.setenv("TETRAD_BACKEND", name)
             monkeypatch.setattr(choice, "backend", _real_backends(name))
+            monkeypatch.setattr(choice, "unfused_backend", _real_unfused_backends(name))
             try:
                 assert choice.choose(Target.of(default_device())).name == family
             except ValueError as error:
@@ -117,6 +122,10 @@ def takes_fp8(device):
         return choice.choose(Target.of(device)).name == "wgmma"
     gpu = getattr(choice.backend(device, UNQUANTIZED), "gpu", None)
     return gpu is None or getattr(gpu.config, "wgmma", False)
+
+
+def gradients_use_kernels(device):
+    return type(choice.unfused_backend(device)).__name__ != "ReferenceUnfused"
 
 
 def current_gpu(device, kind=UNQUANTIZED):

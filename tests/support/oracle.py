@@ -7,6 +7,7 @@ import torch
 
 GEMM_TOLERANCE = 6e-3
 LAYER_TOLERANCE = 1.2e-2
+GRADIENT_TOLERANCE = 2e-2
 
 
 def small_float(bits, exponent_bits, mantissa_bits):
@@ -84,6 +85,49 @@ def routes(x, weights, ids, activation="silu", gate_bias=None, up_bias=None, dow
 def layer(x, weights, ids, router_weights, **options):
     live = (ids >= 0) & (ids < len(weights[1].codes))
     return torch.where(live[..., None], routes(x, weights, ids, **options) * router_weights[..., None], 0).sum(1)
+
+
+def differentiable_layer(
+    x, weights, ids, router_weights, terms=(), slots=None, columns=None, activation="silu", **others
+):
+    """For autograd. `terms` is (A, B) by role, and `slots` each token's. `others` are biases and constants."""
+    matrices, terms = dict(zip(("gate", "up", "down"), weights, strict=True)), dict(terms)
+    biases = {role: others.pop(f"{role}_bias", None) for role in matrices}
+    slots, y = torch.zeros_like(ids[:, 0]) if slots is None else slots, torch.zeros_like(x)
+
+    def project(role, rows, expert, tokens):
+        gathered = rows if columns is None or role == "down" else rows[:, columns[expert]]
+        result = gathered @ values(matrices[role], expert).T + (0 if biases[role] is None else biases[role][expert])
+        for slot, (a, b) in enumerate(zip(*terms.get(role, ((), ())), strict=True)):
+            result = result + (slots[tokens, None] == slot) * (rows @ a[expert].T @ b[expert].T)
+        return result
+
+    for expert in range(len(weights[1].codes)):
+        tokens, places = (ids == expert).nonzero().T
+        pair = [project(role, x[tokens], expert, tokens) for role in ("gate", "up") if matrices[role] is not None]
+        result = project("down", activate(activation, *(*pair, None)[:2], **others), expert, tokens)
+        y = y.index_add(0, tokens, result * router_weights[tokens, places, None])
+    return y
+
+
+def assert_gradients(actual, expected, leaves, exact_leaves, incoming, kernels=False):
+    """Of two results, from the same incoming gradient. Returns the actual ones.
+
+    The kernels round between their steps. A short row can cancel, so there it counts as no smaller than a usual one.
+    """
+    found = torch.autograd.grad(actual, leaves, incoming)
+    wanted = torch.autograd.grad(expected, exact_leaves, incoming.double().nan_to_num())
+    for got, right, leaf in zip(found, wanted, leaves, strict=True):
+        assert got.shape == leaf.shape and got.dtype == leaf.dtype
+        sizes, errors = (torch.atleast_2d(each).norm(dim=-1) for each in (right, got - right))
+        if kernels and right.shape[-1] < 64:
+            sizes = torch.where(sizes > 0, sizes.clamp(min=sizes[sizes > 0].median()), 0)
+        assert (errors <= GRADIENT_TOLERANCE * sizes).all(), f"{list(got.shape)}: {(errors / sizes).nan_to_num().max()}"
+    return found
+
+
+def exact(leaves):
+    return [leaf.detach().double().nan_to_num().requires_grad_() for leaf in leaves]
 
 
 def assert_rows(actual, expected, tolerance=GEMM_TOLERANCE, dtype=torch.bfloat16):

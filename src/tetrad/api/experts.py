@@ -6,6 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from tetrad.api.adapters import Adapters, adaptation_of
 from tetrad.api.layer_weights import LayerWeights, PackedLayer, pack_layer, repack_layer
 from tetrad.api.packed_module import PackedModule
 from tetrad.backends.operations import LayerTensors
@@ -13,12 +14,13 @@ from tetrad.formats import inputs
 from tetrad.formats.catalog import layer_scheme_name
 from tetrad.formats.weight import QuantizedWeight
 from tetrad.specs import activations, checks
+from tetrad.specs.adapters import Adaptation
 from tetrad.specs.dtypes import INDICES, INT32
 from tetrad.specs.routing import Masked, TopK
 
 
 class Experts(PackedModule):
-    """down(activation(gate(x), up(x))) for each route, weighted and summed per token. For inference only.
+    """down(activation(gate(x), up(x))) for each route, weighted and summed per token.
 
     The weights are packed here, and no reference to them is kept. They move with `.to(device)`, and no cast
     changes them. They are left out of `state_dict()`: their order is private, so load them from a checkpoint.
@@ -101,6 +103,10 @@ class Experts(PackedModule):
         return self._runner.layer.gate_up.scheme.format.name
 
     @property
+    def gated(self) -> bool:
+        return self._runner.layer.activation.gated
+
+    @property
     def input_format(self) -> str | None:
         return self._runner.layer.input_kind.name
 
@@ -113,15 +119,22 @@ class Experts(PackedModule):
         out: Tensor | None = None,
         *,
         x_scale: Tensor | None = None,
+        adapters: Adapters | None = None,
+        adapter_ids: Tensor | None = None,
     ) -> Tensor:
         """x [T, H] -> [T, H], with int32 or int64 `topk_ids` and `topk_weights` of shape [T, top_k].
 
         `expert_map` is int32 [global experts], holding each one's local slot or -1. A route whose expert is
         negative, too large or not local is skipped, and a token with no other route gives zeros. `out` may be `x`.
         With `input_format="fp8"`, x may be float8_e4m3fn, with an FP32 `x_scale` for each 128 columns.
+        `adapter_ids` [T] is each token's slot in `adapters`, or -1. With one slot, it may be left out.
+
+        Without `out` and `input_format`, the result has gradients for x, `topk_weights` and the adapters.
         """
-        expert_map = self._buffers["expert_map"] if expert_map is None else expert_map
-        return self._runner.run(self._tensors(x, x_scale), TopK(topk_ids, topk_weights, expert_map), out)
+        routing = TopK(topk_ids, topk_weights, self._buffers["expert_map"] if expert_map is None else expert_map)
+        if adapters is None and adapter_ids is None:
+            return self._runner.run(self._tensors(x, x_scale), routing, out)
+        return self._runner.run_adapted(self._tensors(x, x_scale), routing, adaptation_of(adapters, adapter_ids), out)
 
     def masked(self, x: Tensor, counts: Tensor, out: Tensor | None = None, *, x_scale: Tensor | None = None) -> Tensor:
         """x [E, capacity, H] -> [E, capacity, H], unweighted. Rows past `counts[e]` are neither read nor written."""
@@ -163,6 +176,12 @@ class Experts(PackedModule):
 
 def packed_layer_of(experts: Experts) -> PackedLayer:
     return PackedLayer(experts._runner, experts.gate_up, experts.down)
+
+
+def run_adapted(experts: Experts, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, adaptation: Adaptation) -> Tensor:
+    """For a caller that owns the factors."""
+    routing = TopK(topk_ids, topk_weights, experts.expert_map)
+    return experts._runner.run_adapted(experts._tensors(x, None), routing, adaptation)
 
 
 def _check_columns(columns: Tensor, shape: checks.Shape, hidden: int) -> None:

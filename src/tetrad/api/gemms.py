@@ -19,12 +19,11 @@ from tetrad.formats.catalog import check_meets
 from tetrad.formats.inputs import InputKind
 from tetrad.packing.layout import Layout
 from tetrad.packing.weight import PackedWeight, check_data
-from tetrad.runtime import call_cache, calls, operators, prepare
+from tetrad.runtime import call_cache, calls, differentiable, operators, prepare
 from tetrad.specs import checks
 from tetrad.specs.dtypes import INT32, SIXTEEN_BITS
 from tetrad.specs.limits import MAX_BLOCK_M, MAX_EXPERTS, MAX_ROUTES
-from tetrad.specs.routing import Contiguous, Dense, GemmRouting, Indexed, Masked, aligned_slots
-from tetrad.specs.sizes import ceil_div
+from tetrad.specs.routing import Contiguous, Dense, GemmRouting, Indexed, Masked
 
 
 def align(
@@ -40,12 +39,7 @@ def align(
     checks.integer("block_m", block_m, 1, MAX_BLOCK_M)
     if expert_map is not None:
         checks.tensor("expert_map", expert_map, INT32, (num_experts,))
-    slots = aligned_slots(topk_ids.numel(), num_experts, block_m)
-    out = Indexed(
-        sorted_ids=topk_ids.new_empty(slots, dtype=torch.int32),
-        expert_ids=topk_ids.new_empty(ceil_div(slots, block_m), dtype=torch.int32),
-        num_tokens_padded=topk_ids.new_empty(1, dtype=torch.int32),
-    )
+    out = Indexed.empty(topk_ids, num_experts, block_m)
     sort = prepare.align if call_cache.is_plain_eager(topk_ids) else operators.trace_align
     sort(topk_ids, expert_map, num_experts, block_m, out)
     return out.sorted_ids, out.expert_ids, out.num_tokens_padded
@@ -159,6 +153,9 @@ class _GemmOperation(NamedTuple):
 
     def trace(self, tensors: GemmTensors, routing: GemmRouting, out: Tensor) -> None:
         operators.trace_gemm(self.gemm, tensors, routing, out)
+
+    def with_gradient(self, tensors: GemmTensors, routing: GemmRouting) -> Tensor | None:
+        return None if self.input_kind.quantizes else differentiable.gemm(self.gemm, tensors, routing)
 
 
 def _operation(

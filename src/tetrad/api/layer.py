@@ -12,11 +12,12 @@ from torch import Tensor
 
 from tetrad.api import arguments
 from tetrad.backends.operations import Layer, LayerLauncher, LayerTensors
-from tetrad.runtime import calls, choice, operators, prepare
+from tetrad.runtime import calls, choice, differentiable, operators, prepare, slices
 from tetrad.specs import checks
-from tetrad.specs.dtypes import FLOATS
-from tetrad.specs.limits import MAX_TOP_K
-from tetrad.specs.routing import LayerRouting, Masked
+from tetrad.specs.adapters import NO_ADAPTERS, Adaptation
+from tetrad.specs.dtypes import FLOATS, INDICES
+from tetrad.specs.limits import MAX_EXPERTS, MAX_RANK, MAX_TOP_K
+from tetrad.specs.routing import LayerRouting, Masked, TopK
 
 
 class LayerRunner:
@@ -33,8 +34,21 @@ class LayerRunner:
         """As `Experts.forward` for a TopK routing, and as `Experts.masked` for a Masked one."""
         return calls.run(self._operation, tensors, routing, out)
 
+    def run_adapted(
+        self, tensors: LayerTensors, routing: TopK, adaptation: Adaptation, out: Tensor | None = None
+    ) -> Tensor:
+        """With low-rank terms. It allocates its own scratch."""
+        self._operation.check(tensors, routing, out)
+        x = tensors.x
+        if tensors.x_scale is not None:
+            raise ValueError("x_scale cannot be combined with adapters, which need x in 16 bits")
+        _check_adaptation(self.layer, adaptation, x)
+        y = differentiable.layer(self._operation.text, tensors, routing, adaptation.to(x.dtype))
+        return y if out is None else out.copy_(y)
+
     def workspace_bytes(self, device: torch.device, tokens: int, top_k: int) -> int:
         """Enough for any TopK call of up to this many tokens."""
+        tokens = min(tokens, slices.most_tokens(self.layer, top_k))
         return choice.backend(device, self.layer.input_kind).workspace_bytes(self.layer, tokens, top_k)
 
     def masked_workspace_bytes(self, device: torch.device, capacity: int) -> int:
@@ -48,8 +62,8 @@ class _LayerOperation:
         self._layer, self._dtypes, self._fp16_fault = layer, dtypes, fp16_fault
         self._gate_up_shape = layer.experts, layer.gate_up.expert_bytes
         self._down_shape = layer.experts, layer.down.expert_bytes
-        self._text = operators.layer_to_text(layer)
-        self.settings = repr((self._text, dtypes, fp16_fault))  # a string is hashed only once
+        self.text = operators.layer_to_text(layer)
+        self.settings = repr((self.text, dtypes, fp16_fault))  # a string is hashed only once
 
     def check(self, tensors: LayerTensors, routing: LayerRouting, out: Tensor | None) -> Tensor:
         layer, dtypes = self._layer, self._dtypes
@@ -73,4 +87,23 @@ class _LayerOperation:
         return prepare.layer(self._layer, tensors, routing, out)
 
     def trace(self, tensors: LayerTensors, routing: LayerRouting, out: Tensor) -> None:
-        operators.trace_layer(self._text, tensors, routing, out)
+        operators.trace_layer(self.text, tensors, routing, out)
+
+    def with_gradient(self, tensors: LayerTensors, routing: LayerRouting) -> Tensor | None:
+        if self._layer.input_kind.quantizes:
+            return None
+        return differentiable.layer(self.text, tensors, routing, NO_ADAPTERS)
+
+
+def _check_adaptation(layer: Layer, adaptation: Adaptation, x: Tensor) -> None:
+    slots, experts = adaptation.slots, layer.experts
+    checks.integer(f"the slots of adapters, for {experts} experts,", slots, 1, MAX_EXPERTS // experts)
+    if "gate" in adaptation.terms and not layer.activation.gated:
+        raise ValueError("adapters has a term for the gate, but the layer has no gate")
+    for role, (a, b) in adaptation.terms.items():
+        rows, columns = (layer.hidden, layer.intermediate) if role == "down" else (layer.intermediate, layer.hidden)
+        checks.tensor(f"{role}_a of adapters", a, FLOATS, (slots, experts, "rank", columns), x.device)
+        checks.integer(f"the rank of adapters' {role}", a.shape[2], 1, MAX_RANK)
+        checks.tensor(f"{role}_b of adapters", b, FLOATS, (slots, experts, rows, a.shape[2]), x.device)
+    if adaptation.adapter_ids is not None:
+        checks.tensor("adapter_ids", adaptation.adapter_ids, INDICES, (x.shape[0],), x.device)

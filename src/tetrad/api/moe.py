@@ -1,10 +1,12 @@
 """A whole Mixture-of-Experts block."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
+from tetrad.api.adapters import Adapters
 from tetrad.api.experts import Experts
 from tetrad.api.router import Router
 from tetrad.runtime import call_cache
@@ -17,7 +19,7 @@ _MAX_TOKENS_SIDE_BY_SIDE = 256
 
 
 class MoE(nn.Module):
-    """experts(x, *router(x)) + shared(x). For inference only.
+    """experts(x, *router(x)) + shared(x).
 
     Args:
         router: it chooses among the experts of all ranks.
@@ -45,37 +47,51 @@ class MoE(nn.Module):
     def device(self) -> torch.device:
         return self.experts.device
 
-    def forward(self, x: Tensor, logits: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-        """x [T, H] -> [T, H]. `logits` [T, experts] take the place of the router's own. `out` may be `x`."""
+    def forward(
+        self,
+        x: Tensor,
+        logits: Tensor | None = None,
+        out: Tensor | None = None,
+        *,
+        adapters: Adapters | None = None,
+        adapter_ids: Tensor | None = None,
+    ) -> Tensor:
+        """x [T, H] -> [T, H]. `logits` [T, experts] take the place of the router's own. `out` may be `x`.
+
+        `adapters` and `adapter_ids` are for the routed experts.
+        """
         checks.tensor("x", x, SIXTEEN_BITS, ("tokens", self.hidden_size), self.device)
         if logits is not None:
             checks.tensor("logits", logits, LOGIT_TYPES, (x.shape[0], self._all_experts), x.device)
         if out is not None:
             checks.tensor("out", out, (x.dtype,), tuple(x.shape), x.device)
+
+        def routed(out: Tensor | None = None) -> Tensor:
+            topk_ids, topk_weights = self.router(x) if logits is None else self.router.select(logits)
+            y: Tensor = self.experts(x, topk_ids, topk_weights, out=out, adapters=adapters, adapter_ids=adapter_ids)
+            return y
+
         if (shared := self.shared) is None:
-            return self._routed(x, logits, out)
-        if x.is_cuda and call_cache.is_plain_eager(x) and x.shape[0] <= _MAX_TOKENS_SIDE_BY_SIDE:
-            return self._side_by_side(shared, x, logits, out)
-        return _sum(self._routed(x, logits), shared(x), out)
+            return routed(out)
+        is_small = x.is_cuda and call_cache.is_plain_eager(x) and x.shape[0] <= _MAX_TOKENS_SIDE_BY_SIDE
+        if is_small and not (x.requires_grad and torch.is_grad_enabled()):
+            return _side_by_side(routed, shared, x, out)
+        return _sum(routed(), shared(x), out)
 
-    def _routed(self, x: Tensor, logits: Tensor | None, out: Tensor | None = None) -> Tensor:
-        topk_ids, topk_weights = self.router(x) if logits is None else self.router.select(logits)
-        y: Tensor = self.experts(x, topk_ids, topk_weights, out=out)
-        return y
 
-    def _side_by_side(self, shared: nn.Module, x: Tensor, logits: Tensor | None, out: Tensor | None) -> Tensor:
-        """The sum is on the side stream too, so no tensor that was allocated there is used anywhere else."""
-        main = torch.cuda.current_stream(x.device)
-        side = _side_stream(main)
-        side.wait_stream(main)
-        try:
-            routed = self._routed(x, logits)
-            with torch.cuda.stream(side):
-                from_shared = shared(x)
-                side.wait_stream(main)
-                return _sum(routed, from_shared, out)
-        finally:
-            main.wait_stream(side)
+def _side_by_side(routed: Callable[[], Tensor], shared: nn.Module, x: Tensor, out: Tensor | None) -> Tensor:
+    """The sum is on the side stream too, so no tensor that was allocated there is used anywhere else."""
+    main = torch.cuda.current_stream(x.device)
+    side = _side_stream(main)
+    side.wait_stream(main)
+    try:
+        from_routed = routed()
+        with torch.cuda.stream(side):
+            from_shared = shared(x)
+            side.wait_stream(main)
+            return _sum(from_routed, from_shared, out)
+    finally:
+        main.wait_stream(side)
 
 
 @functools.cache

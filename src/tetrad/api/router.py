@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tetrad.api import arguments
 from tetrad.api.packed_module import PackedModule
-from tetrad.runtime import call_cache, gradients, operators, prepare
+from tetrad.runtime import call_cache, operators, prepare
 from tetrad.specs import checks
 from tetrad.specs.dtypes import FLOATS
 from tetrad.specs.limits import MAX_EXPERTS, MAX_GROUPS, MAX_TOP_K
@@ -77,7 +77,7 @@ class Router(PackedModule):
         if (weight := self._buffers["weight"]) is None:
             raise ValueError("this Router has no weight, so it needs logits: call select(logits), or give them to MoE")
         checks.tensor("x", x, LOGIT_TYPES, ("tokens", weight.shape[1]), weight.device)
-        return self._choose(logits_of(x, weight), self._buffers["bias"], source=x)
+        return self._choose(logits_of(x, weight), self._buffers["bias"])
 
     def select(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The same from logits [T, experts], in FP32 or 16 bits. It is one launch."""
@@ -86,11 +86,11 @@ class Router(PackedModule):
         for vector in self._buffers.values():  # as attributes they go through a slow __getattr__
             if vector is not None and vector.ndim == 1 and vector.device != logits.device:
                 checks.tensor("logits", logits, LOGIT_TYPES, device=vector.device)
-        return self._choose(gradients.detached(logits), None, source=logits)
+        return self._choose(logits, None)
 
-    def _choose(self, logits: Tensor, bias: Tensor | None, source: Tensor) -> tuple[Tensor, Tensor]:
+    def _choose(self, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         tensors = SelectionTensors(logits, bias, self._buffers["selection_bias"], self._buffers["expert_scale"])
-        return choose(self._selection, tensors, source)
+        return choose(self._selection, tensors)
 
     def _check_count(self, name: str, experts: int) -> None:
         top_k, groups, kept = self.top_k, self._selection.groups, self._selection.kept_groups
@@ -109,21 +109,32 @@ class Router(PackedModule):
 
 
 def logits_of(x: Tensor, weight: Tensor) -> Tensor:
-    """In FP32, and without a gradient."""
-    multiply = prepare.logits if call_cache.is_plain_eager(x) else operators.trace_logits
-    logits: Tensor = multiply(gradients.detached(x), gradients.detached(weight))
+    """In FP32."""
+    if call_cache.is_plain_eager(x) and not (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)):
+        return prepare.logits(x, weight)
+    logits: Tensor = operators.trace_logits(x, weight)
     return logits
 
 
-def choose(selection: Selection, tensors: SelectionTensors, source: Tensor) -> tuple[Tensor, Tensor]:
-    """For a caller that owns the tensors, and has checked them. `source` is what the logits were detached from."""
-    arguments.check_routes("the router", tensors.logits.shape[0] * selection.top_k)
-    out, is_eager = Chosen.empty(tensors.logits, selection.top_k), call_cache.is_plain_eager(source)
-    (prepare.select if is_eager else operators.trace_select)(selection, tensors, out)
-    if not (source.requires_grad and torch.is_grad_enabled()):
+def choose(selection: Selection, tensors: SelectionTensors) -> tuple[Tensor, Tensor]:
+    """For a caller that owns the tensors, and has checked them."""
+    logits = tensors.logits
+    arguments.check_routes("the router", logits.shape[0] * selection.top_k)
+    out = Chosen.empty(logits, selection.top_k)
+    select = prepare.select if call_cache.is_plain_eager(logits) else operators.trace_select
+    select(selection, tensors._replace(logits=logits.detach()) if logits.requires_grad else tensors, out)
+    if not (logits.requires_grad and torch.is_grad_enabled()):
         return out.ids, out.weights
-    refusing = gradients.with_refusing_backward if is_eager else gradients.traced_with_refusing_backward
-    return out.ids, refusing(out.weights, [source])
+    again = _weights_in_pytorch(selection, tensors, out.ids.long())
+    return out.ids, out.weights + (again - again.detach())  # the kernel's bits, with the formula's gradient
+
+
+def _weights_in_pytorch(selection: Selection, tensors: SelectionTensors, ids: Tensor) -> Tensor:
+    logits = tensors.logits.float() if tensors.bias is None else tensors.logits.float() + tensors.bias
+    logits, score = logits.masked_fill(logits.isnan(), -torch.inf), SCORES[selection.score]
+    # An expert that was not chosen may have a score of 0, where a square root has no derivative.
+    scores = score(logits).gather(1, ids) if selection.score == "softmax" else score(logits.gather(1, ids))
+    return selection.weights(scores, ids, tensors.expert_scale)
 
 
 def checked_selection(

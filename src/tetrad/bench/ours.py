@@ -13,6 +13,7 @@ from tetrad.api.layer_weights import LayerWeights, pack_layer
 from tetrad.backends.operations import LayerTensors, intermediate_in
 from tetrad.bench.workloads import Model, Workload
 from tetrad.packing.weight import pack
+from tetrad.runtime import slices
 from tetrad.specs.routing import TopK
 
 
@@ -56,6 +57,9 @@ def intermediate_of(work: Workload) -> Tensor:
         gathered=columns is not None,
     )
     workspace = x.new_empty(runner.workspace_bytes(x.device, *work.ids.shape), dtype=torch.uint8)
-    tensors = LayerTensors(x, gate_up, down, input_columns=columns, workspace=workspace)
-    runner.run(tensors, TopK(work.ids, work.router_weights, work.expert_map))
-    return intermediate_in(workspace, runner.layer, work.ids.numel(), x.dtype).clone()
+    found = []
+    for rows in slices.of_tokens(runner.layer, *work.ids.shape):  # each overwrites that of the one before
+        tensors = LayerTensors(x[rows], gate_up, down, input_columns=columns, workspace=workspace)
+        runner.run(tensors, TopK(work.ids[rows], work.router_weights[rows], work.expert_map))
+        found.append(intermediate_in(workspace, runner.layer, work.ids[rows].numel(), x.dtype).clone())
+    return torch.cat(found)

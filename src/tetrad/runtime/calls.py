@@ -1,7 +1,8 @@
 """The one way from a public function to its launches.
 
 A call that is like an earlier one goes straight to that one's launcher. Any other is checked first, and is then either
-prepared and remembered, or handed to its operator if something traces it.
+prepared and remembered, or handed to its operator if something traces it. A call that needs a gradient goes to an
+operator that has one.
 """
 
 from collections.abc import Callable, Hashable
@@ -37,15 +38,16 @@ class Operation(Protocol[_Tensors, _Routing]):
 
     def trace(self, tensors: _Tensors, routing: _Routing, out: Tensor) -> None: ...
 
+    def with_gradient(self, tensors: _Tensors, routing: _Routing) -> Tensor | None:
+        """Makes a checked call, if it can have a gradient."""
+
 
 def run(operation: Operation[Tensors, Routing], tensors: Tensors, routing: Routing, out: Tensor | None) -> Tensor:
-    signature = None
+    signature, given_out = None, out
     if call_cache.is_plain_eager(tensors.x):
         signature = call_cache.signature_of(operation.settings, type(routing), (*tensors, *routing, out))
     if signature is None:
-        out = operation.check(tensors, routing, out)
-        operation.trace(tensors, routing, out)
-        return gradients.traced_with_refusing_backward(out, (*tensors, *routing)) if torch.is_grad_enabled() else out
+        return _run_traced(operation, tensors, routing, out)
 
     known = call_cache.look_up(signature)
     if known is None:
@@ -53,12 +55,24 @@ def run(operation: Operation[Tensors, Routing], tensors: Tensors, routing: Routi
         requires_grad = bool(gradients.requiring_grad((*tensors, *routing, out)))
         known = call_cache.KnownCall(operation.prepare(tensors, routing, out), _maker_of(out, tensors.x), requires_grad)
         call_cache.remember(signature, known)
-    elif out is None:
+    needs_gradient = known.requires_grad and torch.is_grad_enabled()
+    if needs_gradient and given_out is None and (y := operation.with_gradient(tensors, routing)) is not None:
+        return y
+    if out is None:
         out = known.new_out(tensors.x)
     known.launcher(tensors, routing, out)
-    if known.requires_grad and torch.is_grad_enabled():
-        return gradients.with_refusing_backward(out, (*tensors, *routing))
-    return out
+    return gradients.with_refusing_backward(out, (*tensors, *routing)) if needs_gradient else out
+
+
+def _run_traced(
+    operation: Operation[Tensors, Routing], tensors: Tensors, routing: Routing, given_out: Tensor | None
+) -> Tensor:
+    out = operation.check(tensors, routing, given_out)
+    needs_gradient = torch.is_grad_enabled() and bool(gradients.requiring_grad((*tensors, *routing, out)))
+    if needs_gradient and given_out is None and (y := operation.with_gradient(tensors, routing)) is not None:
+        return y
+    operation.trace(tensors, routing, out)
+    return gradients.traced_with_refusing_backward(out, (*tensors, *routing)) if needs_gradient else out
 
 
 def _maker_of(out: Tensor, x: Tensor) -> Callable[[Tensor], Tensor]:

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import torch
 
 from tetrad.backends.operations import Backend
+from tetrad.backends.unfused import UnfusedBackend
 from tetrad.formats.inputs import FP8_INPUT, UNQUANTIZED, InputKind
 from tetrad.runtime import call_cache
-from tetrad.runtime.first_use import TriedBackend
-from tetrad.runtime.options import MMA, OPTIONS, PYTORCH, WGMMA, BackendOption, Request
+from tetrad.runtime.first_use import TriedBackend, TriedUnfused
+from tetrad.runtime.options import MMA, OPTIONS, PYTORCH, TRITON, WGMMA, BackendOption, Request, load_unfused
 from tetrad.specs.chips import CHIPS, MEASURED_ARCH, Target, chip, compute_capability
 
 
@@ -59,6 +60,17 @@ def backend(device: torch.device, input_kind: InputKind) -> Backend:
     return TriedBackend(loaded, device, target, option.name, alternative.name)
 
 
+@functools.cache
+def unfused_backend(device: torch.device) -> UnfusedBackend:
+    """Triton serves the CUDA backends too."""
+    target = Target.of(device)
+    option = TRITON if refusal(TRITON, target) is None else PYTORCH
+    loaded = load_unfused(option, Request(device, target, UNQUANTIZED, _forced(target).configured_for))
+    if option is PYTORCH or target.arch == MEASURED_ARCH:
+        return loaded
+    return TriedUnfused(loaded, device, target, option.name, PYTORCH.name)
+
+
 def parse_setting(setting: str, given_as: str = "TETRAD_BACKEND") -> tuple[BackendOption, str]:
     """NAME, or NAME:ARCH for the configuration of another chip. Returns the backend, and ARCH or an empty string."""
     name, _, other = setting.strip().partition(":")
@@ -96,6 +108,7 @@ def forcing(setting: str | None) -> Iterator[None]:
         if value != os.environ.get("TETRAD_BACKEND", ""):
             os.environ["TETRAD_BACKEND"] = value
             backend.cache_clear()
+            unfused_backend.cache_clear()
             call_cache.forget_all()
 
     change(before if setting is None else setting)

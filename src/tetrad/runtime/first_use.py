@@ -6,34 +6,73 @@ capture forbids, so one that falls due during a capture waits for the next eager
 
 import threading
 from collections.abc import Callable
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from tetrad.backends import binaries, kernel_cache
 from tetrad.backends.operations import Backend, Gemm, GemmLauncher, GemmTensors, Layer, LayerLauncher, LayerTensors
+from tetrad.backends.unfused import Rows, UnfusedBackend
 from tetrad.runtime.calls import Routing, Tensors
-from tetrad.runtime.trials import AlignTrial, GemmTrial, LayerTrial, SelectionTrial, Trial
+from tetrad.runtime.trials import AlignTrial, GemmTrial, LayerTrial, SelectionTrial
+from tetrad.runtime.unfused_trials import ElementwiseTrial, LowRankTrial, TransposedTrial
+from tetrad.specs.activations import Activation
+from tetrad.specs.adapters import LowRank
 from tetrad.specs.chips import Target
-from tetrad.specs.routing import GemmRouting, Indexed, LayerRouting
+from tetrad.specs.routing import GemmRouting, Indexed, LayerRouting, TopK
 from tetrad.specs.selection import Chosen, Selection, SelectionTensors
 
 _PASSED = "passed"
+_Inner = TypeVar("_Inner")
+
+
+class Trial(Protocol):
+    def fault(self, backend: Any, device: torch.device) -> str | None:
+        """How its results differ from the PyTorch backend's, if they do."""
 
 
 class WrongKernelError(RuntimeError):
     pass
 
 
-class TriedBackend:
+class _Tried(Generic[_Inner]):
     """`inner` behind its trials. `name` is its own, and `alternative` that of the backend to force in its place."""
 
-    def __init__(self, inner: Backend, device: torch.device, target: Target, name: str, alternative: str) -> None:
+    def __init__(self, inner: _Inner, device: torch.device, target: Target, name: str, alternative: str) -> None:
         self.inner, self._device, self._target, self._name, self._alternative = inner, device, target, name, alternative
         self._verdicts: dict[Trial, str] = {}  # _PASSED, or the fault
         self._due: dict[Trial, str | None] = {}  # with its verdict's entry in the cache
         self._lock = threading.Lock()
 
+    def _require_uncached(self, trial: Trial) -> None:
+        """For a trial that is over sooner than the cache would answer."""
+        if trial not in self._verdicts:
+            self._due[trial] = None
+        self._require(trial)
+
+    def _require(self, own: Trial) -> bool:
+        """Runs all trials that are due, if it may. Raises if one of those or `own` fails; says if `own` has passed."""
+        settled = [own]
+        if self._due and not _is_capturing(self._device):
+            with self._lock, torch.device("cpu"), torch.no_grad():
+                for trial, entry in list(self._due.items()):
+                    self._verdicts[trial] = trial.fault(self.inner, self._device) or _PASSED
+                    if entry is not None:
+                        kernel_cache.write(entry, self._verdicts[trial].encode())
+                    settled.append(trial)
+                    del self._due[trial]
+        for trial in settled:
+            if (verdict := self._verdicts.get(trial, _PASSED)) != _PASSED:
+                raise WrongKernelError(
+                    f"A kernel of Tetrad's {self._name} backend is wrong on {self._target.name} ({self._target.arch}): "
+                    f"on a seeded case, {verdict}. Set TETRAD_BACKEND={self._alternative}, and please report this. "
+                    f"To try it again, delete the trial files in {kernel_cache.folder()}."
+                )
+        return own in self._verdicts
+
+
+class TriedBackend(_Tried[Backend]):
     def select(self, selection: Selection, tensors: SelectionTensors, out: Chosen) -> None:
         self._require_uncached(SelectionTrial(selection, tensors.logits.shape[1], tensors.logits.dtype))
         self.inner.select(selection, tensors, out)
@@ -75,31 +114,27 @@ class TriedBackend:
 
         return launch
 
-    def _require_uncached(self, trial: AlignTrial | SelectionTrial) -> None:
-        """These are over sooner than the cache would answer."""
-        if trial not in self._verdicts:
-            self._due[trial] = None
-        self._require(trial)
 
-    def _require(self, own: Trial) -> bool:
-        """Runs all trials that are due, if it may. Raises if one of those or `own` fails; says if `own` has passed."""
-        settled = [own]
-        if self._due and not _is_capturing(self._device):
-            with self._lock, torch.device("cpu"), torch.no_grad():
-                for trial, entry in list(self._due.items()):
-                    self._verdicts[trial] = trial.fault(self.inner, self._device) or _PASSED
-                    if entry is not None:
-                        kernel_cache.write(entry, self._verdicts[trial].encode())
-                    settled.append(trial)
-                    del self._due[trial]
-        for trial in settled:
-            if (verdict := self._verdicts.get(trial, _PASSED)) != _PASSED:
-                raise WrongKernelError(
-                    f"A kernel of Tetrad's {self._name} backend is wrong on {self._target.name} ({self._target.arch}): "
-                    f"on a seeded case, {verdict}. Set TETRAD_BACKEND={self._alternative}, and please report this. "
-                    f"To try it again, delete the trial files in {kernel_cache.folder()}."
-                )
-        return own in self._verdicts
+class TriedUnfused(_Tried[UnfusedBackend]):
+    def transposed_gemm(self, gemm: Gemm, rows: Rows, weights: Tensor, routing: GemmRouting, out: Tensor) -> None:
+        self._require_uncached(TransposedTrial.like(gemm.weights, out.dtype))
+        self.inner.transposed_gemm(gemm, rows, weights, routing, out)
+
+    def add_low_rank(self, term: LowRank, rows: Rows, blocks: Indexed, out: Tensor | None) -> Tensor:
+        self._require_uncached(LowRankTrial(term.a.shape[2], term.a.dtype))
+        return self.inner.add_low_rank(term, rows, blocks, out)
+
+    def outer_products(self, narrow: Tensor, rows: Rows, blocks: Indexed, out: Tensor) -> None:
+        self._require_uncached(LowRankTrial(narrow.shape[1], narrow.dtype))
+        self.inner.outer_products(narrow, rows, blocks, out)
+
+    def activate(self, activation: Activation, products: Tensor) -> Tensor:
+        self._require_uncached(ElementwiseTrial(activation, products.dtype))
+        return self.inner.activate(activation, products)
+
+    def combine(self, results: Tensor, routing: TopK, experts: int, out: Tensor) -> None:
+        """`activate` comes before it in every call, and its trial covers both."""
+        self.inner.combine(results, routing, experts, out)
 
 
 def _is_capturing(device: torch.device) -> bool:

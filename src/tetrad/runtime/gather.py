@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tetrad.specs.routing import LayerRouting, Masked
 
-_VALUES_AT_A_TIME = 1 << 24  # which bounds the indices
+_VALUES_AT_A_TIME = 1 << 24  # which bounds the temporaries
 
 
 def gathered_rows(x: Tensor, input_columns: Tensor, routing: LayerRouting) -> Tensor:
@@ -21,3 +21,12 @@ def gathered_rows(x: Tensor, input_columns: Tensor, routing: LayerRouting) -> Te
     for source, chosen, target in zip(x.split(tokens), experts.split(tokens), rows.split(tokens), strict=True):
         torch.gather(source[:, None].expand(-1, ids.shape[1], -1), 2, input_columns[chosen], out=target)
     return rows
+
+
+def scattered_rows(rows: Tensor, input_columns: Tensor, route_experts: Tensor, hidden: int) -> Tensor:
+    """The gradient of that, by route. Columns that repeat add up in float64, where their order does not show."""
+    out, step = rows.new_empty(len(rows), hidden), max(_VALUES_AT_A_TIME // rows.shape[1], 1)
+    for own, experts, target in zip(rows.split(step), route_experts.split(step), out.split(step), strict=True):
+        sums = own.new_zeros(target.shape, dtype=torch.float64)
+        target.copy_(sums.scatter_add_(1, input_columns[experts.clamp(min=0)], own.double()))
+    return out

@@ -1,4 +1,4 @@
-"""There is no backward pass. So that none goes missing in silence, a call in grad mode leaves a node that raises."""
+"""A call with out= or input_format has no gradient. So that none goes missing, it leaves a node that raises."""
 
 import contextlib
 from collections.abc import Iterable
@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 
-def _refuse() -> NoReturn:
+def refuse() -> NoReturn:
     raise RuntimeError(
-        "Tetrad's layers and GEMMs are for inference, and have no gradient. To back-propagate without their share, "
-        "call them under torch.no_grad(), or detach their result."
+        "With out= or input_format, Tetrad's layers and GEMMs are for inference, and have no gradient. Leave those "
+        "out; or to back-propagate without their share, call them under torch.no_grad(), or detach their result."
     )
 
 
@@ -53,12 +53,12 @@ class _Filled(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> NoReturn:
-        _refuse()
+        refuse()
 
 
 @torch.library.custom_op("tetrad::refuse_backward", mutates_args=())
 def _refuse_when_run(gradient: Tensor) -> Tensor:
-    _refuse()
+    refuse()
 
 
 _refuse_when_run.register_fake(torch.empty_like)

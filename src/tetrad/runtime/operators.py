@@ -1,4 +1,5 @@
 """The `torch.ops.tetrad` operators, through which traced calls go. Most fill tensors that they are given.
+differentiable.py has those for calls that need a gradient.
 
 An operator takes only tensors, numbers and strings. So each has a `trace_` function that takes a call apart, and a body
 that puts it together again. Plain eager calls skip them, because their dispatch would double the host time.
@@ -7,6 +8,7 @@ that puts it together again. Plain eager calls skip them, because their dispatch
 import functools
 import json
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,8 +22,8 @@ from tetrad.specs.activations import Activation
 from tetrad.specs.routing import Contiguous, Dense, GemmRouting, Indexed, LayerRouting, Masked, TopK
 from tetrad.specs.selection import Chosen, Selection, SelectionTensors
 
-_GEMM_FORMS: dict[str, type[GemmRouting]] = {form.__name__: form for form in (Indexed, Contiguous, Masked, Dense)}
-_LAYER_FORMS: dict[str, type[LayerRouting]] = {form.__name__: form for form in (TopK, Masked)}
+GEMM_FORMS: dict[str, type[GemmRouting]] = {form.__name__: form for form in (Indexed, Contiguous, Masked, Dense)}
+LAYER_FORMS: dict[str, type[LayerRouting]] = {form.__name__: form for form in (TopK, Masked)}
 
 
 def _operator(name: str, *written: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -50,6 +52,17 @@ def trace_logits(x: Tensor, weight: Tensor) -> Tensor:
 
 
 trace_logits.register_fake(lambda x, weight: x.new_empty(x.shape[0], weight.shape[0], dtype=torch.float32))
+
+
+def _logit_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    x, weight = ctx.saved_tensors
+    for_x = (gradient @ weight.float()).to(x.dtype) if ctx.needs_input_grad[0] else None
+    return for_x, (gradient.T @ x.float()).to(weight.dtype) if ctx.needs_input_grad[1] else None
+
+
+trace_logits.register_autograd(
+    _logit_gradients, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+)
 
 
 def trace_select(selection: Selection, tensors: SelectionTensors, out: Chosen) -> None:
@@ -126,7 +139,7 @@ def _gemm(
 ) -> None:
     layout = Layout(ALL_SCHEMES[scheme], n=out.shape[-1], k=x.shape[-1])
     gemm = Gemm(len(weights), layout, inputs.BY_NAME[input_format], batch_invariant, top_k, block_m)
-    call = GemmTensors(x, weights, x_scale, bias), _GEMM_FORMS[form](*routing), out
+    call = GemmTensors(x, weights, x_scale, bias), GEMM_FORMS[form](*routing), out
     prepare.gemm(gemm, *call)(*call)
 
 
@@ -139,7 +152,7 @@ def layer_to_text(layer: Layer) -> str:
 
 
 @functools.cache
-def _layer_from_text(text: str) -> Layer:
+def layer_from_text(text: str) -> Layer:
     fields = json.loads(text)
     for name in "gate_up", "down":
         fields[name] = Layout(**fields[name] | {"scheme": ALL_SCHEMES[fields[name]["scheme"]]})
@@ -174,5 +187,5 @@ def _layer(
     routing: list[Tensor],
     out: Tensor,
 ) -> None:
-    call = LayerTensors(x, gate_up, down, x_scale, input_columns), _LAYER_FORMS[form](*routing), out
-    prepare.layer(_layer_from_text(layer_text), *call)(*call)
+    call = LayerTensors(x, gate_up, down, x_scale, input_columns), LAYER_FORMS[form](*routing), out
+    prepare.layer(layer_from_text(layer_text), *call)(*call)

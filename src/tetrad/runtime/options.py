@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from tetrad.backends.operations import Backend
+from tetrad.backends.unfused import UnfusedBackend
 from tetrad.formats.inputs import FP4, FP8_INPUT, UNQUANTIZED, InputKind
 from tetrad.specs.chips import CHIPS, Target, chip, compute_capability
 
 if TYPE_CHECKING:
     from tetrad.backends.cuda.config import Config
+    from tetrad.backends.triton.device import Gpu as TritonGpu
 
 
 class Request(NamedTuple):
@@ -76,8 +78,13 @@ def _load_cuda(request: Request, config: "Config") -> Backend:
 
 
 def _load_triton(request: Request) -> Backend:
-    from tetrad.backends.triton import driver
     from tetrad.backends.triton.backend import TritonBackend
+
+    return TritonBackend(_triton_gpu(request))
+
+
+def _triton_gpu(request: Request) -> "TritonGpu":
+    from tetrad.backends.triton import driver
     from tetrad.backends.triton.config import config_for
     from tetrad.backends.triton.device import Gpu
 
@@ -89,7 +96,23 @@ def _load_triton(request: Request) -> Backend:
         _warn(f"{where} has no {fp4} instruction, so input_format emulates one. That is slower than without it.")
     elif fp4 is not None and fp4 not in config.native_formats:
         _warn(f"On {where}, {fp4} is emulated, which is slow. Triton 3.8 and later use its instruction.")
-    return TritonBackend(Gpu(functools.partial(driver.DriverKernel, request.device.index), config))
+    return Gpu(functools.partial(driver.DriverKernel, request.device.index), config)
+
+
+def load_unfused(option: BackendOption, request: Request) -> UnfusedBackend:
+    """`option` is TRITON or PYTORCH."""
+    if option is TRITON:
+        from tetrad.backends.triton.unfused import TritonUnfused
+
+        return TritonUnfused(_triton_gpu(request))
+    from tetrad.backends.reference.unfused import ReferenceUnfused
+
+    if request.device.type != "cpu":
+        _warn(
+            f"Without its Triton backend, Tetrad computes gradients and adapters in PyTorch on {request.target.name}. "
+            "That is much slower, and cannot be captured in a CUDA graph. `tetrad info` says why."
+        )
+    return ReferenceUnfused()
 
 
 def _load_pytorch(request: Request) -> Backend:

@@ -1,5 +1,6 @@
 """Making a checked call's launcher: its backend's own, behind whatever copies its arguments need."""
 
+import functools
 from collections.abc import Callable, Iterable
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from tetrad.backends.operations import Gemm, GemmLauncher, GemmTensors, Layer, LayerLauncher, LayerTensors
 from tetrad.formats.inputs import UNQUANTIZED
 from tetrad.formats.inputs.fp8 import in_16_bits
-from tetrad.runtime import choice, strides
+from tetrad.runtime import choice, slices, strides
 from tetrad.runtime.calls import Routing, Tensors
 from tetrad.runtime.gather import gathered_rows
 from tetrad.specs.routing import GemmRouting, Indexed, LayerRouting, Masked, TopK
@@ -60,6 +61,14 @@ def gemm(gemm: Gemm, tensors: GemmTensors, routing: GemmRouting, out: Tensor) ->
 def layer(layer: Layer, tensors: LayerTensors, routing: LayerRouting, out: Tensor) -> LayerLauncher:
     if not out.numel():
         return _launch_nothing
+    if isinstance(routing, TopK) and len(out) > slices.most_tokens(layer, routing.ids.shape[1]):
+        strides.output_matrix(out)
+        own = slices.of_tokens(layer, *routing.ids.shape)
+        return slices.launcher(own, functools.partial(_whole_layer, layer), tensors, routing, out)
+    return _whole_layer(layer, tensors, routing, out)
+
+
+def _whole_layer(layer: Layer, tensors: LayerTensors, routing: LayerRouting, out: Tensor) -> LayerLauncher:
     dtype, kind = out.dtype, layer.input_kind
 
     def ready_tensors(tensors: LayerTensors, routing: LayerRouting) -> LayerTensors:

@@ -13,15 +13,14 @@ from tetrad.formats.seeded import seeded_weight
 from tetrad.packing import packer
 from tetrad.packing.layout import Layout
 from tetrad.specs import activations
-from tetrad.specs.routing import Contiguous, Dense, GemmRouting, Indexed, LayerRouting, Masked, TopK, aligned_slots
+from tetrad.specs.routing import Contiguous, Dense, GemmRouting, Indexed, LayerRouting, Masked, TopK
 from tetrad.specs.selection import Chosen, Selection, SelectionTensors
-from tetrad.specs.sizes import ceil_div
 
 _EXPERTS, _TOP_K, _BLOCK_M = 3, 2, 16
 _TOKENS = 2, 7, 50, 200  # for the few-token kernels, and for a narrow, a middling and the widest tile
 _MASKED_SLACK = 4  # capacity over tokens
 _SHORT, _LONG = 384, 4224  # columns. Rows of more than 4096 are quantized by another kernel, and cut along K.
-_TOLERANCE = 3e-2  # for a row, in norm. A right kernel stays under half of it.
+TOLERANCE = 3e-2  # for a row, in norm. A right kernel stays under half of it.
 # A last bit of the intermediate can move one of its values to the next code, so a few rows may be this far off.
 _REQUANTIZED_TOLERANCE = 0.5
 _REFERENCE, _CPU = ReferenceBackend(), torch.device("cpu")
@@ -37,9 +36,9 @@ class SelectionTrial(NamedTuple):
     def fault(self, backend: Backend, device: torch.device) -> str | None:
         """No rounding can reorder the experts: the logits are given, and the selection bias has wide gaps."""
         seeded = torch.Generator().manual_seed(0)
-        logits, vector = _normal(seeded, _TOKENS[1], self.experts).to(self.dtype), _normal(seeded, self.experts)
+        logits, vector = normal(seeded, _TOKENS[1], self.experts).to(self.dtype), normal(seeded, self.experts)
         for tensors in SelectionTensors(logits), SelectionTensors(logits, vector, vector.argsort().float() * 8, vector):
-            given = _moved(tensors, device)
+            given = moved(tensors, device)
             got, right = Chosen.empty(given.logits, self.selection.top_k), Chosen.empty(logits, self.selection.top_k)
             backend.select(self.selection, given, got)
             _REFERENCE.select(self.selection, tensors, right)
@@ -52,7 +51,7 @@ class AlignTrial(NamedTuple):
     def fault(self, backend: Backend, device: torch.device) -> str | None:
         ids = _ids(_TOKENS[-1], torch.Generator().manual_seed(0))
         got, right = _aligned(backend, ids.to(device)), _aligned(_REFERENCE, ids)
-        return None if all(map(torch.equal, _moved(got, _CPU), right)) else "its sorted routes differ"
+        return None if all(map(torch.equal, moved(got, _CPU), right)) else "its sorted routes differ"
 
 
 class GemmTrial(NamedTuple):
@@ -77,11 +76,11 @@ class GemmTrial(NamedTuple):
 
     def fault(self, backend: Backend, device: torch.device) -> str | None:
         gemm, seeded = self.gemm, torch.Generator().manual_seed(0)
-        weights = _packed(gemm.weights, gemm.experts, seeded)
+        weights = seeded_packed(gemm.weights, gemm.experts, seeded)
 
         def result(backend: Backend, device: torch.device, x: Tensor, routing: GemmRouting) -> Tensor:
             out = torch.zeros(len(x) * gemm.top_k, gemm.weights.n, dtype=self.dtype, device=device)
-            call = _moved(GemmTensors(x, weights), device), _moved(routing, device), out
+            call = moved(GemmTensors(x, weights), device), moved(routing, device), out
             backend.gemm(gemm, *call)(*call)
             return out.cpu()
 
@@ -97,7 +96,7 @@ class GemmTrial(NamedTuple):
                 routing, rows = Contiguous(ids.flatten().sort().values), ids.numel()
             elif self.form is Masked:
                 routing, rows = _masked(tokens)
-            yield _normal(seeded, rows, self.gemm.weights.k).to(self.dtype), routing
+            yield normal(seeded, rows, self.gemm.weights.k).to(self.dtype), routing
 
 
 class LayerTrial(NamedTuple):
@@ -121,11 +120,11 @@ class LayerTrial(NamedTuple):
 
     def fault(self, backend: Backend, device: torch.device) -> str | None:
         layer, seeded = self.layer, torch.Generator().manual_seed(0)
-        gate_up, down = _packed(layer.gate_up, _EXPERTS, seeded), _packed(layer.down, _EXPERTS, seeded)
+        gate_up, down = seeded_packed(layer.gate_up, _EXPERTS, seeded), seeded_packed(layer.down, _EXPERTS, seeded)
 
         def result(backend: Backend, device: torch.device, x: Tensor, routing: LayerRouting) -> Tensor:
             out = torch.zeros_like(x, device=device)
-            call = _moved(LayerTensors(x, gate_up, down), device), _moved(routing, device), out
+            call = moved(LayerTensors(x, gate_up, down), device), moved(routing, device), out
             backend.layer(layer, *call)(*call)
             return out.cpu()
 
@@ -137,11 +136,8 @@ class LayerTrial(NamedTuple):
             if self.form is Masked:
                 routing, rows = _masked(tokens)
             else:
-                routing, rows = TopK(_ids(tokens, seeded), _normal(seeded, tokens, _TOP_K).sigmoid()), tokens
-            yield _normal(seeded, rows, self.layer.hidden).to(self.dtype), routing
-
-
-Trial = SelectionTrial | AlignTrial | GemmTrial | LayerTrial
+                routing, rows = TopK(_ids(tokens, seeded), normal(seeded, tokens, _TOP_K).sigmoid()), tokens
+            yield normal(seeded, rows, self.layer.hidden).to(self.dtype), routing
 
 
 def _first_fault(
@@ -156,23 +152,23 @@ def _first_fault(
     for x, routing in calls:
         got, right = result(backend, device, x, routing).double(), result(_REFERENCE, _CPU, x, routing).double()
         errors = (got - right).norm(dim=1) / right.norm(dim=1).clamp(min=1e-30)
-        if not (worst := errors.max()) <= (_REQUANTIZED_TOLERANCE if requantized else _TOLERANCE):
+        if not (worst := errors.max()) <= (_REQUANTIZED_TOLERANCE if requantized else TOLERANCE):
             return f"with {len(x)} rows, one is off by {worst:.2g}"
         by_call.append(errors[right.any(dim=1)])
     usual = torch.cat(by_call).quantile(0.9)
-    return None if usual <= _TOLERANCE else f"a tenth of its rows are off by {usual:.2g}"
+    return None if usual <= TOLERANCE else f"a tenth of its rows are off by {usual:.2g}"
 
 
 def _columns_like(weights: Layout, kind: InputKind) -> int:
     return _LONG if kind.quantizes and weights.k > 4096 else _SHORT
 
 
-def _normal(seeded: torch.Generator, *shape: int) -> Tensor:
+def normal(seeded: torch.Generator, *shape: int) -> Tensor:
     return torch.randn(shape, generator=seeded, dtype=torch.float32)
 
 
 def _ids(tokens: int, seeded: torch.Generator) -> Tensor:
-    return _normal(seeded, tokens, _EXPERTS).topk(_TOP_K).indices.int()
+    return normal(seeded, tokens, _EXPERTS).topk(_TOP_K).indices.int()
 
 
 def _masked(tokens: int) -> tuple[Masked, int]:
@@ -181,19 +177,18 @@ def _masked(tokens: int) -> tuple[Masked, int]:
 
 
 def _aligned(backend: Backend, ids: Tensor) -> Indexed:
-    slots = aligned_slots(ids.numel(), _EXPERTS, _BLOCK_M)
-    out = Indexed(ids.new_empty(slots), ids.new_empty(ceil_div(slots, _BLOCK_M)), ids.new_empty(1))
+    out = Indexed.empty(ids, _EXPERTS, _BLOCK_M)
     backend.align(ids, None, _EXPERTS, _BLOCK_M, out)
     return out
 
 
-def _packed(layout: Layout, experts: int, seeded: torch.Generator) -> Tensor:
+def seeded_packed(layout: Layout, experts: int, seeded: torch.Generator) -> Tensor:
     w = seeded_weight(layout.scheme, experts, layout.n, layout.k, seeded)
-    projections = [packer.Projection("w", w, _normal(seeded, experts, layout.n) / 4 if layout.has_bias else None)]
+    projections = [packer.Projection("w", w, normal(seeded, experts, layout.n) / 4 if layout.has_bias else None)]
     packer.write(projections, layout, data := packer.allocate(projections, layout, _CPU))
     return data
 
 
-def _moved(tensors: _Tensors, device: torch.device) -> _Tensors:
+def moved(tensors: _Tensors, device: torch.device) -> _Tensors:
     make: Callable[..., _Tensors] = type(tensors)
     return make(*(None if tensor is None else tensor.to(device) for tensor in tensors))

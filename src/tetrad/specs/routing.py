@@ -5,7 +5,10 @@ A route is one row's visit to one expert. The tensors' contents are untrusted: w
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+from tetrad.specs.sizes import ceil_div
 
 
 class TopK(NamedTuple):
@@ -22,6 +25,12 @@ class Indexed(NamedTuple):
     sorted_ids: Tensor
     expert_ids: Tensor  # one for each block
     num_tokens_padded: Tensor  # how many of sorted_ids are in use
+
+    @staticmethod
+    def empty(topk_ids: Tensor, num_experts: int, block_m: int) -> "Indexed":
+        slots = aligned_slots(topk_ids.numel(), num_experts, block_m)
+        sizes = slots, ceil_div(slots, block_m), 1
+        return Indexed(*[topk_ids.new_empty(size, dtype=torch.int32) for size in sizes])
 
 
 class Contiguous(NamedTuple):

@@ -31,6 +31,11 @@ class Selection(NamedTuple):
     def score_number(self) -> int:
         return list(SCORES).index(self.score)
 
+    def weights(self, scores: Tensor, ids: Tensor, expert_scale: Tensor | None) -> Tensor:
+        """From the scores of the chosen experts."""
+        shares = scores / (scores.sum(dim=1, keepdim=True) + TINY_SUM) if self.renormalize else scores
+        return shares * self.scale if expert_scale is None else shares * self.scale * expert_scale[ids]
+
 
 class SelectionTensors(NamedTuple):
     logits: Tensor  # [tokens, experts]

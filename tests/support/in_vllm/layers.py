@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 import torch
 from vllm import distributed
-from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
+from vllm.config import LoRAConfig, ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory, modular_kernel
@@ -42,15 +42,15 @@ _RESOLVE = "vllm.model_executor.layers.fused_moe.routed_experts.resolve_quant_me
 _groups = []
 
 
-def _compressed(kind, strategy, group, symmetric=True, inputs=False):
-    weights = {"num_bits": 4, "type": kind, "strategy": strategy, "group_size": group, "symmetric": symmetric}
+def _compressed(kind, strategy, group, symmetric=True, inputs=False, bits=4):
+    weights = {"num_bits": bits, "type": kind, "strategy": strategy, "group_size": group, "symmetric": symmetric}
     format = {"int": "pack", "float": "nvfp4-pack" if group == 16 else "mxfp4-pack"}[kind] + "-quantized"
     scheme = {"targets": ["Linear"], "weights": weights, "input_activations": weights if inputs else None}
     return "compressed-tensors", {"format": format, "config_groups": {"group_0": scheme}}, writers.compressed_tensors
 
 
-def _gptq(group, writer=writers.gptq_v1):
-    return "auto_gptq", {"bits": 4, "group_size": group, "desc_act": False, "sym": True}, writer
+def _gptq(group, writer=writers.gptq_v1, bits=4):
+    return "auto_gptq", {"bits": bits, "group_size": group, "desc_act": False, "sym": True}, writer
 
 
 def _auto_round(packing, writer, **settings):
@@ -63,6 +63,8 @@ FORMATS = {
     "int4": ("int4_g32", *_compressed("int", "group", 32)),
     "int4_zeros": ("int4_g128_zeros", *_compressed("int", "group", 128, symmetric=False)),
     "int4_channel": ("int4_row", *_compressed("int", "channel", None)),
+    "int8_zeros": ("int8_g128_zeros", *_compressed("int", "group", 128, symmetric=False, bits=8)),
+    "gptq_int8": ("int8_g128_fp16", *_gptq(128, bits=8)),
     "ct_mxfp4": ("mxfp4", *_compressed("float", "group", 32)),
     "ct_nvfp4": ("nvfp4", *_compressed("float", "tensor_group", 16, inputs=True)),
     "gpt_oss": ("mxfp4", "gpt_oss_mxfp4", {}, None),
@@ -372,7 +374,7 @@ def check_memory(format):
         assert sum(held.values()) < 1.02 * (layer.w13_weight.nbytes + layer.w2_weight.nbytes)
 
 
-def check_stays_stock(format, reason, lora=False, backend="auto", **options):
+def check_stays_stock(format, reason, lora=None, backend="auto", **options):
     load_general_plugins()
     stock = get_quantization_config(FORMATS[format][1]).__bases__[1]
     with (
@@ -380,7 +382,7 @@ def check_stays_stock(format, reason, lora=False, backend="auto", **options):
         logged() as lines,
         mock.patch.object(stock, "get_quant_method", return_value=None) as asked,
     ):
-        config.lora_config, config.kernel_config.moe_backend = object() if lora else None, backend
+        config.lora_config, config.kernel_config.moe_backend = lora and LoRAConfig(**lora), backend
         with mock.patch(_UNQUANTIZED, side_effect=StopIteration), pytest.raises(StopIteration):
             Model(config, format, **options)
         assert asked.call_count == 1 and len(lines) == 1 and "stock kernel" in lines[0] and reason in lines[0], lines

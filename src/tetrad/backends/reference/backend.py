@@ -1,6 +1,7 @@
 """The operations. Each is the plainest statement of what the kernels compute."""
 
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -23,7 +24,7 @@ from tetrad.formats.inputs.fp8 import in_16_bits
 from tetrad.formats.slices import Part, parts
 from tetrad.packing import packer
 from tetrad.packing.layout import Layout
-from tetrad.specs.routing import Dense, GemmRouting, Indexed, LayerRouting, Masked
+from tetrad.specs.routing import Dense, GemmRouting, Indexed, LayerRouting, Masked, TopK
 from tetrad.specs.selection import Chosen, Selection, SelectionTensors
 from tetrad.specs.sizes import ceil_div, round_up
 
@@ -58,7 +59,7 @@ class ReferenceBackend:
         return rows * (top_k or 1) * round_up(layer.intermediate, VECTOR) * torch.bfloat16.itemsize
 
 
-class _Weights(NamedTuple):
+class Weights(NamedTuple):
     """Those of one GEMM, and how they are multiplied."""
 
     data: Tensor
@@ -70,45 +71,52 @@ class _Weights(NamedTuple):
         return self.input_kind.row_values(x, self.layout.sections(self.data).input_scale[0])
 
     def multiply(self, rows: Tensor, expert: int) -> Tensor:
-        layout, format, products = self.layout, self.layout.scheme.format, []
+        with torch.autocast(rows.device.type, enabled=False):
+            y = torch.cat([rows.to(values.dtype) @ values.T for _, values in self._values(expert)], dim=1)
+        y = self._with_global_scales(y, expert)
+        return y + self.layout.sections(self.data).bias[expert] if self.layout.has_bias else y
+
+    def multiply_transposed(self, rows: Tensor, expert: int) -> Tensor:
+        rows = self._with_global_scales(rows.float(), expert)
+        with torch.autocast(rows.device.type, enabled=False):
+            products = (rows[:, own].to(values.dtype) @ values for own, values in self._values(expert))
+            return functools.reduce(torch.add, products)
+
+    def _values(self, expert: int) -> Iterator[tuple[slice, Tensor]]:
+        """Some rows at a time."""
+        layout, format = self.layout, self.layout.scheme.format
         for part in parts(1, layout.n, layout.k):
             encoded = packer.read(layout, self.data, Part(slice(expert, expert + 1), part.rows))
             # A library's order of summation depends on the batch. In float64 these sums of short products are exact or
             # very nearly so, and the order no longer shows in 16 bits.
             in_float64 = self.batch_invariant or format.scale_values(encoded.scales).max() > _LARGEST_SCALE_IN_FP32
             values = format.dequantize(encoded, torch.float64 if in_float64 else torch.float32)
-            values = self.input_kind.weight_values(layout.scheme, values, encoded.scales)
-            with torch.autocast(rows.device.type, enabled=False):
-                products.append(rows.to(values.dtype) @ values[0].T)
-        y, sections = torch.cat(products, dim=1), layout.sections(self.data)
-        if format.has_global_scale:
-            y *= sections.global_scales[expert, 0].repeat(ceil_div(layout.n, 2))[: layout.n]
-        return y + sections.bias[expert] if layout.has_bias else y
+            yield part.rows, self.input_kind.weight_values(layout.scheme, values, encoded.scales)[0]
+
+    def _with_global_scales(self, features: Tensor, expert: int) -> Tensor:
+        if not self.layout.scheme.format.has_global_scale:
+            return features
+        by_parity = self.layout.sections(self.data).global_scales[expert, 0]
+        return features * by_parity.repeat(ceil_div(self.layout.n, 2))[: self.layout.n]
 
 
 @torch.no_grad()
 def _run_gemm(gemm: Gemm, tensors: GemmTensors, routing: GemmRouting, out: Tensor) -> None:
-    weights = _Weights(tensors.weights, gemm.weights, gemm.input_kind, gemm.batch_invariant)
+    weights = Weights(tensors.weights, gemm.weights, gemm.input_kind, gemm.batch_invariant)
     rows = weights.as_input(in_16_bits(tensors.x, tensors.x_scale, out.dtype).reshape(-1, gemm.weights.k))
     out = out.view(-1, gemm.weights.n)
     if isinstance(routing, Dense):
         y = weights.multiply(rows, 0)
         out.copy_(y if tensors.bias is None else y + tensors.bias)
         return
-    if isinstance(routing, Indexed):
-        route_experts = forms.of_indexed(routing, gemm.block_m, len(out))
-    elif isinstance(routing, Masked):
-        route_experts = forms.of_masked(routing, len(out))
-    else:
-        route_experts = routing.m_indices
-    for expert, routes in forms.routes_by_expert(route_experts, gemm.experts):
+    for expert, routes in forms.routes_by_expert(forms.of_gemm(routing, gemm.block_m, out), gemm.experts):
         out[routes] = weights.multiply(rows[routes // gemm.top_k], expert).to(out.dtype)
 
 
 @torch.no_grad()
 def _run_layer(layer: Layer, tensors: LayerTensors, routing: LayerRouting, out: Tensor) -> None:
-    gate_up = _Weights(tensors.gate_up, layer.gate_up, layer.input_kind, layer.batch_invariant)
-    down = _Weights(tensors.down, layer.down, layer.input_kind, layer.batch_invariant)
+    gate_up = Weights(tensors.gate_up, layer.gate_up, layer.input_kind, layer.batch_invariant)
+    down = Weights(tensors.down, layer.down, layer.input_kind, layer.batch_invariant)
     rows = gate_up.as_input(in_16_bits(tensors.x, tensors.x_scale, out.dtype).flatten(0, -2))
     out = out.flatten(0, -2)
 
@@ -124,12 +132,15 @@ def _run_layer(layer: Layer, tensors: LayerTensors, routing: LayerRouting, out: 
     if isinstance(routing, Masked):
         run_routes(forms.of_masked(routing, len(out)), out)
         return
-    tokens, top_k = routing.ids.shape
-    route_experts = forms.of_top_k(routing.ids, routing.expert_map, layer.experts)
-    results = out.new_zeros(tokens, top_k, layer.hidden)
-    run_routes(route_experts, results.flatten(0, 1))
-    router_weights = torch.where(route_experts.view(tokens, top_k) >= 0, routing.weights, 0)
-    total = torch.zeros_like(out, dtype=torch.float32)
-    for slot in range(top_k):
-        total += results[:, slot] * router_weights[:, slot, None]
-    out.copy_(total)
+    results = out.new_empty(routing.ids.numel(), layer.hidden)
+    run_routes(forms.of_top_k(routing.ids, routing.expert_map, layer.experts), results)
+    out.copy_(weighted_sum(results, routing, layer.experts))
+
+
+def weighted_sum(results: Tensor, routing: TopK, experts: int) -> Tensor:
+    """In FP32 and in slot order. A skipped route's result and weight may hold anything."""
+    is_live = forms.of_top_k(routing.ids, routing.expert_map, experts).view_as(routing.ids) >= 0
+    total = results.new_zeros(len(is_live), results.shape[1], dtype=torch.float32)
+    for slot, own in enumerate(results.unflatten(0, is_live.shape).unbind(1)):
+        total += torch.where(is_live[:, slot, None], own * routing.weights[:, slot, None], 0)
+    return total

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from tetrad.specs.routing import Indexed, Masked
+from tetrad.specs.routing import Contiguous, GemmRouting, Indexed, Masked
 
 
 def routes_by_expert(route_experts: Tensor, experts: int) -> Iterator[tuple[int, Tensor]]:
@@ -24,6 +24,15 @@ def of_top_k(topk_ids: Tensor, expert_map: Tensor | None, experts: int) -> Tenso
         known = (ids >= 0) & (ids < len(expert_map))
         ids = torch.where(known, expert_map[torch.where(known, ids, 0)], -1)
     return torch.where((ids >= 0) & (ids < experts), ids, -1)
+
+
+def of_gemm(routing: GemmRouting, block_m: int, out: Tensor) -> Tensor:
+    """`out` has a row for each route."""
+    if isinstance(routing, Indexed):
+        return of_indexed(routing, block_m, len(out))
+    if isinstance(routing, Masked):
+        return of_masked(routing, len(out))
+    return routing.m_indices if isinstance(routing, Contiguous) else out.new_zeros(len(out), dtype=torch.int32)
 
 
 def of_masked(routing: Masked, routes: int) -> Tensor:

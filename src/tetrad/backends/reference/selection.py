@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from tetrad.specs.selection import SCORES, TINY_SUM, Chosen, Selection, SelectionTensors
+from tetrad.specs.selection import SCORES, Chosen, Selection, SelectionTensors
 
 
 def choose(selection: Selection, tensors: SelectionTensors) -> Chosen:
@@ -20,12 +20,7 @@ def choose(selection: Selection, tensors: SelectionTensors) -> Chosen:
         is_dropped = ~_in_kept_groups(selection, merits, leaders=2 if biased else 1).gather(1, ranking)
         ranking = ranking.gather(1, is_dropped.int().argsort(stable=True))
     ids = ranking[:, : selection.top_k]
-
-    weights = scores.gather(1, ids)
-    if selection.renormalize:
-        weights /= weights.sum(dim=1, keepdim=True) + TINY_SUM
-    weights *= selection.scale
-    return Chosen(ids.int(), weights if tensors.expert_scale is None else weights * tensors.expert_scale[ids])
+    return Chosen(ids.int(), selection.weights(scores.gather(1, ids), ids, tensors.expert_scale))
 
 
 def _best_first(merits: Tensor) -> Tensor:

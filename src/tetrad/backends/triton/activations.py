@@ -9,6 +9,7 @@ NUMBERS = {name: number for number, name in enumerate(FORMULAS)}
 GELU, GELU_TANH = tl.constexpr(NUMBERS["gelu"]), tl.constexpr(NUMBERS["gelu_tanh"])
 RELU2, SITU = tl.constexpr(NUMBERS["relu2"]), tl.constexpr(NUMBERS["situ"])
 GPT_OSS_SWIGLU = tl.constexpr(NUMBERS["gpt_oss_swiglu"])
+VALUES = tl.constexpr(1024)  # that one program of `activate` makes
 
 
 @triton.jit
@@ -41,3 +42,26 @@ def up(b: tl.tensor, activation: tl.tensor, limit: tl.tensor, beta: tl.tensor) -
     elif activation == GPT_OSS_SWIGLU:
         b += beta
     return b
+
+
+@triton.jit
+def activate(
+    products: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,  # of out's values
+    activation: tl.tensor,
+    limit: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    GATED: tl.constexpr,
+) -> None:
+    """As a kernel of its own, on contiguous matrices."""
+    start = tl.program_id(0).to(tl.int64) * VALUES
+    at = start + tl.arange(0, VALUES)
+    if GATED:
+        pairs = 2 * start + tl.arange(0, 2 * VALUES)
+        a, b = tl.load(products + pairs, pairs < 2 * count).to(tl.float32).reshape(VALUES, 2).split()
+        result = gate(a, activation, limit, alpha) * up(b, activation, limit, beta)
+    else:
+        result = gate(tl.load(products + at, at < count).to(tl.float32), activation, limit, alpha)
+    tl.store(out + at, result.to(out.dtype.element_ty), at < count)

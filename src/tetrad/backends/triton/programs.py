@@ -23,7 +23,7 @@ from tetrad.specs.selection import LOGIT_TYPES
 
 # Of a GEMM: without an activation, with one, and without one into rows that are not whole vectors.
 ENDINGS = "plain", "gated", "ungated", "ragged"
-_ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _SELECTION_WARPS = {512: 1, MAX_EXPERTS: 8}  # for up to so many experts
 _FORMAT_FUNCTIONS = "decode", "row_scales", "load_k_tile", "scale_values", "native_scales"
 
@@ -53,16 +53,20 @@ _WITHOUT_TOKEN_SCALE = _Quantizing(2, 64, 1), _Quantizing(4, 128, 1)
 _WITH_TOKEN_SCALE = _Quantizing(2, 64, 2), _Quantizing(2, 64, 8)
 
 
+def format_functions(scheme: Scheme, *names: str) -> dict[str, object]:
+    """As a kernel's constants."""
+    module = importlib.import_module(f"tetrad.backends.triton.formats.{scheme.format.name}")
+    return {name.upper(): getattr(module, name, None) for name in names}
+
+
 def gemm(config: Config, scheme: Scheme, kind: InputKind, dtype: torch.dtype, ending: str, width: int) -> Program:
-    element, native, fp4 = _ELEMENTS[dtype], config.is_native(scheme), kind.quantizes
+    element, native, fp4 = ELEMENTS[dtype], config.is_native(scheme), kind.quantizes
     k_tile_bytes = ARRANGEMENTS[scheme.order].k_tile_bytes(scheme)
     types = {"x": "*u8!" if fp4 else f"*{element}!", "x_scales": "*u8!", "token_scales": "*fp32"}
     types |= {"weights": "*u8!", "bias": "*fp32", "out": f"*{element}!"}
     types |= {"sorted_ids": "*i32!", "expert_ids": "*i32", "live_slots": "*i32"}
     types |= dict.fromkeys(["limit", "alpha", "beta"], "fp32")
-    module = importlib.import_module(f"tetrad.backends.triton.formats.{scheme.format.name}")
-    constants: dict[str, object] = {
-        **{name.upper(): getattr(module, name, None) for name in _FORMAT_FUNCTIONS},
+    constants = format_functions(scheme, *_FORMAT_FUNCTIONS) | {
         "GROUP": scheme.group,
         "ZEROS": scheme.zeros,
         "FP16_SCALES": scheme.fp16_scales,
@@ -91,12 +95,12 @@ def gemm(config: Config, scheme: Scheme, kind: InputKind, dtype: torch.dtype, en
 
 def quantize(format: Format, dtype: torch.dtype, columns: int) -> Program:
     # If Triton knew that the scales are aligned, threads would exchange them to store wider.
-    types = {"x": f"*{_ELEMENTS[dtype]}!", "codes": "*i32!", "scales": "*u8", "token_scales": "*fp32"}
+    types = {"x": f"*{ELEMENTS[dtype]}!", "codes": "*i32!", "scales": "*u8", "token_scales": "*fp32"}
     types |= {"fixed_scale": "*fp32", "sorted_ids": "*i32", "live_slots": "*i32"}
     short, long = _WITH_TOKEN_SCALE if format.has_global_scale else _WITHOUT_TOKEN_SCALE
     warps, groups, spans = short if columns <= _SHORT_ROW else long
     return Program(
-        name=f"quantize_{format.name}_{_ELEMENTS[dtype]}_{groups * spans}",
+        name=f"quantize_{format.name}_{ELEMENTS[dtype]}_{groups * spans}",
         function=quantize_source.quantize,
         types=types,
         constants={
@@ -118,13 +122,13 @@ def sort(form: str, placing: bool) -> Program:
 
 
 def combine(dtype: torch.dtype) -> Program:
-    rows = f"*{_ELEMENTS[dtype]}!"
+    rows = f"*{ELEMENTS[dtype]}!"
     types = {"results": rows, "out": rows, "router_weights": "*fp32", **SORT_FORMS["top_k"]}
-    return Program(f"combine_{_ELEMENTS[dtype]}", combine_source.combine, types, {}, {"num_warps": 4})
+    return Program(f"combine_{ELEMENTS[dtype]}", combine_source.combine, types, {}, {"num_warps": 4})
 
 
 def selection(dtype: torch.dtype, experts: int) -> Program:
-    most, element = min(each for each in _SELECTION_WARPS if each >= experts), _ELEMENTS.get(dtype, "fp32")
+    most, element = min(each for each in _SELECTION_WARPS if each >= experts), ELEMENTS.get(dtype, "fp32")
     types = {"logits": f"*{element}", "ids": "*i32", "scale": "fp32"}
     types |= dict.fromkeys(["bias", "selection_bias", "expert_scale", "weights"], "*fp32")
     name, options = f"select_experts_{element}_{most}", {"num_warps": _SELECTION_WARPS[most]}

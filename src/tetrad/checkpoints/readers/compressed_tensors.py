@@ -6,6 +6,7 @@ from torch import Tensor
 from tetrad.checkpoints.readers import matrices
 from tetrad.checkpoints.readers.matrices import Stored
 from tetrad.checkpoints.readers.module import DAMAGED, RUNS, Module
+from tetrad.formats.base import Format
 from tetrad.formats.int4 import INT4
 from tetrad.formats.int8 import INT8
 from tetrad.formats.integer import Integer
@@ -80,7 +81,7 @@ def _unsigned(signed: Tensor, format: Integer) -> Tensor:
     return signed.view(torch.uint8) + format.middle_code
 
 
-def zero_points(words: Tensor, format: Integer = INT4) -> Tensor:
+def zero_points(words: Tensor, format: Format) -> Tensor:
     """int32 [..., words of N, groups] -> [..., N, groups]."""
     return format.split_codes(matrices.word_bytes(words.mT)).mT
 

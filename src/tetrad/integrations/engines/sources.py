@@ -20,7 +20,8 @@ MODELOPT = "ModelOpt"
 GPT_OSS = "gpt-oss"
 PLAIN = "mxfp4"
 
-_SYMMETRIC_WORDS = 0x77777777, 0x88888888 - (1 << 32), 0  # GPTQ's two versions, and padding
+# By the codes' bits: GPTQ's two versions, and padding
+_SYMMETRIC_WORDS = {4: (0x77777777, 0x88888888 - (1 << 32), 0), 8: (0x7F7F7F7F, 0x80808080 - (1 << 32), 0)}
 
 
 class Source(NamedTuple):
@@ -49,18 +50,18 @@ class ParameterSpec(NamedTuple):
 def parameter_specs(source: Source, n: int, k: int, projections: int | None) -> dict[str, ParameterSpec]:
     """By role, for a matrix [N, K]. gate_up has a global scale for each of its `projections`, and down None."""
     scheme, compressed = source.scheme, source.writer == COMPRESSED_TENSORS
-    groups = scheme.groups(k)
+    groups, in_a_word = scheme.groups(k), 32 // scheme.format.code_bits
     split = "channel" if scheme.group == WHOLE_ROW else "block" if source.writer in (GPT_OSS, PLAIN) else "group"
     if source.transposed:
         return {
             "codes": ParameterSpec(
-                "qweight", (k // 8, n) if source.writer == GPTQ else (k, n // 8), torch.int32, split
+                "qweight", (k // in_a_word, n) if source.writer == GPTQ else (k, n // in_a_word), torch.int32, split
             ),
             "scales": ParameterSpec("scales", (groups, n), scheme.scale_dtype, split),
-            "zeros": ParameterSpec("qzeros", (groups, n // 8), torch.int32, split),
+            "zeros": ParameterSpec("qzeros", (groups, n // in_a_word), torch.int32, split),
         }
     in_words = scheme.format.default_zero is not None  # integer codes come as int32, beside their matrix's shape
-    shape, dtype = ((n, k // 8), torch.int32) if in_words else ((n, k // 2), torch.uint8)
+    shape, dtype = ((n, k // in_a_word), torch.int32) if in_words else ((n, k // 2), torch.uint8)
     specs = {
         "codes": ParameterSpec("weight_packed" if compressed else "weight", shape, dtype, split),
         "scales": ParameterSpec("weight_scale", (n, groups), scheme.scale_dtype, split),
@@ -68,7 +69,7 @@ def parameter_specs(source: Source, n: int, k: int, projections: int | None) -> 
     if in_words:
         specs["shape"] = ParameterSpec("weight_shape", (2,), torch.float32, "tensor")
     if scheme.zeros:
-        specs["zeros"] = ParameterSpec("weight_zero_point", (n // 8, groups), torch.int32, split)
+        specs["zeros"] = ParameterSpec("weight_zero_point", (n // in_a_word, groups), torch.int32, split)
     per_projection = () if projections is None else (projections,)
     if scheme.format.has_global_scale:
         suffix = "weight_global_scale" if compressed else "weight_scale_2"
@@ -107,21 +108,22 @@ def read_layer(
 def _read(source: Source, loaded: dict[str, Tensor], index: int, rows: slice) -> _Projection:
     """The index-th projection of a matrix, which has these of its rows."""
     codes, scales, zeros, global_scale = loaded["codes"], loaded["scales"], loaded.get("zeros"), loaded.get("global")
+    format = source.scheme.format
     if source.writer == AWQ:
         words = slice(rows.start // 8, rows.stop // 8)
         codes, zeros = _by_expert(gptq.awq_codes, codes[..., words]), gptq.awq_rows(loaded["zeros"][..., words])
     elif source.writer == GPTQ:
-        if not torch.isin(loaded["zeros"], codes.new_tensor(_SYMMETRIC_WORDS)).all():
-            raise ValueError("qzeros holds zero points other than 8, but the checkpoint's config says sym=true")
+        if not torch.isin(loaded["zeros"], codes.new_tensor(_SYMMETRIC_WORDS[format.code_bits])).all():
+            raise ValueError("qzeros holds zero points off the middle code, but the checkpoint's config says sym=true")
         codes, zeros = gptq.gptq_codes(codes[..., rows]), None
     else:
         codes = word_bytes(codes)[:, rows]
-        zeros = None if zeros is None else compressed_tensors.zero_points(zeros)[:, rows]
+        zeros = None if zeros is None else compressed_tensors.zero_points(zeros, format)[:, rows]
     if global_scale is not None:
         global_scale = global_scale.view(len(codes), -1)[:, index]
         global_scale = 1 / global_scale if source.writer == COMPRESSED_TENSORS else global_scale
     scales = (scales.mT if source.transposed else scales)[:, rows]
-    weight = QuantizedWeight(codes, scales, source.scheme.format.name, zeros, global_scale)
+    weight = QuantizedWeight(codes, scales, format.name, zeros, global_scale)
     return _Projection(weight, loaded["bias"][:, rows] if "bias" in loaded else None)
 
 

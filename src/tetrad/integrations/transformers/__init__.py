@@ -21,7 +21,7 @@ def from_pretrained(
     batch_invariant: bool = False,
     **options: Any,
 ) -> Any:
-    """A transformers model whose experts, and any quantized linear layers, stay packed. For inference only.
+    """A transformers model whose experts, and any quantized linear layers, stay packed. PEFT can add LoRA adapters.
 
     Args:
         source: a folder or a Hugging Face Hub id with safetensors files, or a GGUF file as `load_experts` takes it.

@@ -1,5 +1,6 @@
 """Choosing the model's class, and having transformers build it around the packed layers."""
 
+import contextlib
 import copy
 import functools
 import os
@@ -90,9 +91,19 @@ def load(
     model.requires_grad_(False).eval()
     routing.install(model, [*plan.experts, *plan.to_quantize], dtype)
     llama4.route_sparsely(model, [*plan.experts, *plan.to_quantize])
+    _prepare_peft()
     model.save_pretrained = functools.partial(saving.save_pretrained, model, plan.origins())
     model.num_parameters = functools.partial(saving.num_parameters, model)
     return (model, report) if wants_report else model
+
+
+@functools.cache
+def _prepare_peft() -> None:
+    """Now, because PEFT has no way to ask a model about its layers. One that cannot be imported cannot be used."""
+    with contextlib.suppress(ImportError):
+        from tetrad.integrations.transformers import peft_injection
+
+        peft_injection.install()
 
 
 def _open(source: str | os.PathLike[str], hub: dict[str, Any]) -> tuple[Checkpoint, Folder | None]:

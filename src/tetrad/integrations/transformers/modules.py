@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from tetrad.api import gemms
 from tetrad.api.arguments import check_fp16
-from tetrad.api.experts import Experts, packed_layer_of
+from tetrad.api.experts import Experts, packed_layer_of, run_adapted
 from tetrad.api.layer_weights import unpack_layer
 from tetrad.api.packed_module import PackedModule
 from tetrad.formats.weight import QuantizedWeight
 from tetrad.integrations.transformers import stock
 from tetrad.packing.weight import PackedWeight, pack
+from tetrad.specs.adapters import Adaptation, LowRank
 
 Unpacked = dict[str, tuple[QuantizedWeight, Tensor | None]]  # by role: the stack and its biases
 
@@ -64,13 +65,13 @@ class PackedLinear(_Matrices):
         modes: dict[str, Any],
     ) -> None:
         super().__init__(w, bias, device, dtype, modes)
-        (self.out_features, self.in_features), self._dtype, self._modes = w.shape, dtype, modes
+        (self.out_features, self.in_features), self.compute_dtype, self._modes = w.shape, dtype, modes
         self.register_buffer("order", None if order is None else order.to(device), persistent=False)
         self._copy = nn.Module()  # unlike this module's own buffers, its `values` follow a cast of the model
         self._copy.register_buffer("values", None, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.to(self.data.device, self._dtype)  # device_map's hooks sit on whole decoder layers
+        rows = x.to(self.data.device, self.compute_dtype)  # device_map's hooks sit on whole decoder layers
         rows = rows if self.order is None else rows[..., self.order]
         return gemms.linear(rows, self.packed, self.bias, **self._modes).to(x.device, x.dtype)
 
@@ -78,9 +79,11 @@ class PackedLinear(_Matrices):
     def weight(self) -> Tensor:
         """For the few models that use a linear layer's matrix without calling it."""
         if self._copy.values is None:
-            message = f"Something reads the .weight of a packed linear layer, so a {self._dtype} copy of it is kept."
+            message = (
+                f"Something reads the .weight of a packed linear layer, so a {self.compute_dtype} copy of it is kept."
+            )
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-            values = self.packed.unpack().dequantize(self._dtype)
+            values = self.packed.unpack().dequantize(self.compute_dtype)
             self._copy.values = values if self.order is None else values[:, self.order.argsort()]
         return self._copy.get_buffer("values")
 
@@ -89,12 +92,17 @@ class PackedExperts(nn.Module):
     has_bias: bool
     packed_parameters: int
 
-    def __init__(self, experts: Experts, dtype: torch.dtype) -> None:
+    def __init__(self, experts: Experts, dtype: torch.dtype, stock_parameters: stock.Parameters) -> None:
         super().__init__()
-        self.experts, self.num_experts, self._dtype = experts, experts.num_experts, dtype
+        self.experts, self.num_experts, self.compute_dtype = experts, experts.num_experts, dtype
+        self.stock_parameters = stock_parameters
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        y: Tensor = self.experts(hidden_states.to(self._dtype), top_k_index, top_k_weights)
+    def forward(
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, terms: dict[str, LowRank] | None = None
+    ) -> Tensor:
+        """`terms` are those of PEFT's adapters."""
+        call = hidden_states.to(self.compute_dtype), top_k_index, top_k_weights
+        y: Tensor = run_adapted(self.experts, *call, Adaptation(terms)) if terms else self.experts(*call)
         return y.to(hidden_states.dtype)
 
     @property
@@ -116,8 +124,8 @@ class UnfusedExperts(PackedModule):
         self, original: Any, arguments: dict[str, Any], device: torch.device, dtype: torch.dtype, modes: dict[str, Any]
     ) -> None:
         super().__init__()
-        self.original, self._dtype, self._modes = original, dtype, modes
-        self.num_experts = arguments["up"].shape[0]
+        self.original, self.compute_dtype, self._modes = original, dtype, modes
+        self.num_experts, self.stock_parameters = arguments["up"].shape[0], stock.Parameters.of(original)
         roles = (role for role in ("gate", "up", "down") if arguments[role] is not None)
         self.matrices = nn.ModuleDict(
             {role: _Matrices(arguments[role], arguments.get(f"{role}_bias"), device, dtype, modes) for role in roles}
@@ -134,7 +142,7 @@ class UnfusedExperts(PackedModule):
         def project(role: str, rows: Tensor, top_k: int) -> Tensor:
             matrices: Any = self.matrices[role]
             options = {"top_k": top_k, "block_m": _BLOCK_M, **self._modes}
-            y = gemms.indexed(rows.to(self._dtype), matrices.packed, *routing, **options)
+            y = gemms.indexed(rows.to(self.compute_dtype), matrices.packed, *routing, **options)
             return y if matrices.bias is None else y + matrices.bias[experts]
 
         gate = project("gate", x, top_k) if "gate" in self.matrices else None

@@ -112,7 +112,7 @@ class Job:
         if (formula := stock.activation_options(module)) is None:
             return UnfusedExperts(module, arguments, device, self.dtype, self.modes)
         experts = Experts(**arguments, **formula, **self.modes, device=device, dtype=self.dtype)
-        return PackedExperts(experts, self.dtype)
+        return PackedExperts(experts, self.dtype, stock.Parameters.of(module))
 
 
 def _hollow(module: nn.Module, name: str) -> None:
@@ -167,7 +167,7 @@ class _Round(ConversionOps):
 
 @register_quantizer("tetrad")
 class TetradQuantizer(HfQuantizer):
-    is_trainable = False
+    is_trainable = True  # through adapters
     is_compileable = True
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:

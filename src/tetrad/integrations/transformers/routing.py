@@ -53,7 +53,7 @@ class Routing:
         selection_bias = arguments[1] if len(arguments) > 1 else _tensor_named(module, match.selection_bias)
         if selection_bias is not None:
             selection_bias = selection_bias.detach().to(logits.device, torch.float32).view(len(weight))
-        ids, weights = router.choose(match.selection, SelectionTensors(logits, selection_bias=selection_bias), logits)
+        ids, weights = router.choose(match.selection, SelectionTensors(logits, selection_bias=selection_bias))
         found = {"logits": logits.to(match.logit_dtype), "weights": weights, "ids": ids.long()}
         return tuple(found[name] for name in match.results)
 

@@ -2,12 +2,34 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tetrad.specs import activations
+from tetrad.specs.adapters import LowRank
+
+
+class Parameters(NamedTuple):
+    """What is left to know of an experts module's, once they are packed."""
+
+    shapes: dict[str, torch.Size]  # by name, in the module's order
+    is_transposed: bool
+    is_concatenated: bool
+    says_is_transposed: bool  # Llama 4's does not, and PEFT then lays its adapters out the other way round
+
+    @staticmethod
+    def of(module: Any) -> "Parameters":
+        shapes = {name: getattr(module, name).shape for name in matrices(module)}
+        says_so = module.is_transposed and type(module).__name__ != "Llama4TextExperts"
+        return Parameters(shapes, module.is_transposed, module.is_concatenated, says_so)
+
+    def terms(self, name: str, left: Tensor, right: Tensor) -> dict[str, LowRank]:
+        """By role, for left @ right being added to that parameter."""
+        a, b = (left.mT, right.mT) if self.is_transposed else (right, left)
+        a, b = a.contiguous(), b.contiguous()
+        return {role: LowRank(a[None], rows[None]) for role, rows in _by_role(name, b, self.is_concatenated).items()}
 
 
 def is_experts(module: Any) -> bool:
@@ -30,16 +52,14 @@ def sizes(module: Any) -> tuple[int, int, int]:
 
 def split(module: Any, name: str, stack: Tensor) -> dict[str, Tensor]:
     """A parameter's value as projections [E, N, K], or its bias as [E, N]."""
-    stack = stack.mT if module.is_transposed and stack.ndim == 3 else stack
+    return _by_role(name, stack.mT if module.is_transposed and stack.ndim == 3 else stack, module.is_concatenated)
+
+
+def _by_role(name: str, stack: Tensor, is_concatenated: bool) -> dict[str, Tensor]:
     if not name.startswith("gate_up"):
         return {name.split("_")[0]: stack}
-    return dict(
-        zip(
-            ("gate", "up"),
-            stack.chunk(2, 1) if module.is_concatenated else (stack[:, ::2], stack[:, 1::2]),
-            strict=True,
-        )
-    )
+    gate, up = stack.chunk(2, 1) if is_concatenated else (stack[:, ::2], stack[:, 1::2])
+    return {"gate": gate, "up": up}
 
 
 def activate(module: Any, gate: Tensor | None, up: Tensor) -> Any:

@@ -16,7 +16,8 @@ from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config, Mxf
 from vllm.model_executor.layers.quantization.utils import gptq_utils
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 
-from tetrad.formats.base import WHOLE_ROW, Scheme
+from tetrad.checkpoints.readers.matrices import BY_BITS
+from tetrad.formats.base import WHOLE_ROW, Format, Scheme
 from tetrad.formats.int4 import INT4
 from tetrad.formats.mxfp4 import MXFP4
 from tetrad.formats.nvfp4 import NVFP4
@@ -44,15 +45,19 @@ class TetradCompressedTensorsConfig(Takeover, CompressedTensorsConfig):
         if self._is_nvfp4_format(weights):
             is_w4a4 = scheme.get("input_activations") is not None
             return Source(COMPRESSED_TENSORS, Scheme(NVFP4, 16), input_scales=is_w4a4, asks_for_fp4_inputs=is_w4a4)
-        _check_bits(weights.num_bits)
-        if scheme["format"] != "pack-quantized" or not self._is_wNa16_group_channel(weights, None):
+        format = _integer_format(weights.num_bits)
+        if (
+            scheme["format"] != "pack-quantized"
+            or weights.type != "int"
+            or not self._is_wNa16_group_channel(weights, None)
+        ):
             raise UnsupportedError(f"they are {scheme['format']} with the strategy {weights.strategy}")
         if scheme.get("input_activations") is not None:
-            raise UnsupportedError("the checkpoint pairs INT4 with quantized activations")
+            raise UnsupportedError("the checkpoint pairs integers with quantized activations")
         if weights.actorder in ("group", "dynamic"):
             raise UnsupportedError("their groups are shuffled (actorder)")
         group, fp16 = _group(weights.group_size), layer.params_dtype == torch.float16
-        return Source(COMPRESSED_TENSORS, Scheme(INT4, group, zeros=not weights.symmetric, fp16_scales=fp16))
+        return Source(COMPRESSED_TENSORS, Scheme(format, group, zeros=not weights.symmetric, fp16_scales=fp16))
 
 
 class TetradMxfp4Config(Takeover, Mxfp4Config):
@@ -87,8 +92,8 @@ class TetradGptqConfig(Takeover, AutoGPTQConfig):
         listed = versions.lists_gptq_experts(prefix, self.modules_in_block_to_quantize)
         if not listed or gptq_utils.get_dynamic_override(self, prefix) is False:
             raise UnsupportedError(NOT_QUANTIZED)
-        _check_bits(gptq_utils.get_dynamic_override(self, prefix, "bits", self.weight_bits))
         return _gptq(
+            bits=gptq_utils.get_dynamic_override(self, prefix, "bits", self.weight_bits),
             group_size=gptq_utils.get_dynamic_override(self, prefix, "group_size", self.group_size),
             symmetric=gptq_utils.get_dynamic_override(self, prefix, "sym", self.is_sym),
         )
@@ -100,14 +105,13 @@ class TetradAwqConfig(Takeover, AutoAWQConfig):
             raise UnsupportedError(NOT_QUANTIZED)
         if not self.zero_point or str(self.full_config.get("version", "gemm")).lower() != "gemm":
             raise UnsupportedError("they are not AWQ's 'gemm' version with zero points")
-        return _awq(self.group_size)
+        return _awq(self.weight_bits, self.group_size)
 
 
 class TetradWna16Config(Takeover, MoeWNA16Config):
     """GPTQ and AWQ files under `--quantization moe_wna16`."""
 
     def source(self, layer: Any, prefix: str) -> Source:
-        _check_bits(self.weight_bits)
         if self.linear_quant_method != "gptq":
             awq: TetradAwqConfig = TetradAwqConfig.from_config(self.full_config)
             return awq.source(layer, prefix)
@@ -123,21 +127,24 @@ class TetradAutoRoundConfig(Takeover, INCConfig):
         own_entries = [exceptions[name] for name in (prefix, f"model.{prefix}") if name in exceptions]
         if not stated.quantized or any(entry.get("bits", 16) >= 16 for entry in own_entries):
             raise UnsupportedError(NOT_QUANTIZED)
-        _check_bits(stated.bits)
         if stated.is_mxfp4:
             return Source(COMPRESSED_TENSORS, Scheme(MXFP4, 32))
         if not stated.is_wna16_int or not (stated.is_gptq or stated.is_awq):
             raise UnsupportedError(f"they are {stated.data_type} in the packing {stated.packing_format}")
-        return _gptq(stated.group_size, symmetric=stated.sym) if stated.is_gptq else _awq(stated.group_size)
+        if stated.is_gptq:
+            return _gptq(stated.bits, stated.group_size, stated.sym)
+        return _awq(stated.bits, stated.group_size)
 
 
-def _gptq(group_size: Any, symmetric: Any) -> Source:
+def _gptq(bits: Any, group_size: Any, symmetric: Any) -> Source:
     if not symmetric:
         raise UnsupportedError(_ASYMMETRIC_GPTQ)
-    return Source(GPTQ, Scheme(INT4, _group(group_size), fp16_scales=True))
+    return Source(GPTQ, Scheme(_integer_format(bits), _group(group_size), fp16_scales=True))
 
 
-def _awq(group_size: Any) -> Source:
+def _awq(bits: Any, group_size: Any) -> Source:
+    if _integer_format(bits) is not INT4:
+        raise UnsupportedError(f"they are AWQ with {bits} bits")
     return Source(AWQ, Scheme(INT4, _group(group_size), zeros=True, fp16_scales=True))
 
 
@@ -152,9 +159,10 @@ def _modelopt(config: Any, scale_encoding: str | None) -> Source:
     return Source(MODELOPT, Scheme(NVFP4, 16), input_scales=True, asks_for_fp4_inputs=is_w4a4)
 
 
-def _check_bits(bits: Any) -> None:
-    if bits != 4:
-        raise UnsupportedError(f"their weights have {bits} bits, not 4")
+def _integer_format(bits: Any) -> Format:
+    if bits not in BY_BITS:
+        raise UnsupportedError(f"their weights have {bits} bits, not 4 or 8")
+    return BY_BITS[bits]
 
 
 def _group(size: Any) -> int:

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe import modular_kernel, topk_weight_and_reduce
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
 
 from tetrad.api.layer import LayerRunner
 from tetrad.backends.operations import LayerTensors
+from tetrad.integrations.vllm import lora
 from tetrad.specs.routing import Masked, TopK
 
 Shape = tuple[int, ...]
@@ -17,12 +19,13 @@ _WORKSPACE_ELEMENT_BYTES = 2  # vLLM gives it the activations' type
 
 def quant_config(runner: LayerRunner, device: torch.device) -> Any:
     """Says that activations are not quantized. It is all that vLLM gives a kernel, so it also carries the runner."""
-    config = FusedMoEQuantConfig.make(weight_dtype=runner.layer.gate_up.scheme.format.name)
+    name = runner.layer.gate_up.scheme.format.name
+    config = FusedMoEQuantConfig.make(weight_dtype=torch.int8 if name == "int8" else name)
     config.tetrad_runner, config.tetrad_device = runner, device
     return config
 
 
-class TetradExperts(modular_kernel.FusedMoEExpertsModular):
+class TetradExperts(LoRAExpertsMixin, modular_kernel.FusedMoEExpertsModular):
     """x [tokens, H] with global ids, of which any may be -1. It weights and sums."""
 
     @staticmethod
@@ -65,12 +68,21 @@ class TetradExperts(modular_kernel.FusedMoEExpertsModular):
         **_: Any,
     ) -> None:
         weights = torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights
-        tensors = LayerTensors(hidden_states, w1, w2, workspace=workspace2)
-        self.runner.run(tensors, TopK(topk_ids, weights, expert_map), output)
+        tensors, routing = (
+            LayerTensors(hidden_states, w1, w2, workspace=workspace2),
+            TopK(topk_ids, weights, expert_map),
+        )
+        gated, rows_alternate = self.runner.layer.activation.gated, self.moe_config.activation.value == "swigluoai"
+        if adaptation := lora.adaptation_of(self._lora_context, len(hidden_states), gated, rows_alternate):
+            self.runner.run_adapted(tensors, routing, adaptation, output)
+        else:
+            self.runner.run(tensors, routing, output)
 
 
 class TetradBatchedExperts(TetradExperts):
     """x [local experts, capacity, H] with a count for each, as from DeepEP's low-latency mode. The engine sums."""
+
+    supports_lora = staticmethod(lambda: False)  # nor does vLLM, with such an all-to-all
 
     @staticmethod
     def activation_format() -> Any:

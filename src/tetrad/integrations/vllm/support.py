@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.quantization.online.requantization import is_requantization_source
 
 from tetrad.formats.base import WHOLE_ROW
@@ -25,6 +26,7 @@ def check(layer: Any, source: Source, target: Target) -> str:
     if source.writer == GPT_OSS:
         known.append("GptOssRoutedExperts")
     requantized = layer.quant_config.online_quantization_config and layer.expert_map_manager.num_fused_shared_experts
+    lora = get_current_vllm_config().lora_config
     unit = 8 if group == WHOLE_ROW else source.scheme.format.group_sizes[0]
     sizes = moe.hidden_dim, moe.intermediate_size if source.writer == GPT_OSS else moe.intermediate_size_per_partition
     for fails, reason in (
@@ -33,7 +35,12 @@ def check(layer: Any, source: Source, target: Target) -> str:
             f"Tetrad has no kernel for {target.name} ({target.arch})",
         ),
         (moe.moe_backend != "auto", f"--moe-backend asks for {moe.moe_backend}"),
-        (moe.is_lora_enabled, "LoRA is enabled"),
+        (lora and lora.fully_sharded_loras, "--fully-sharded-loras needs a collective within each adapter"),
+        (lora and moe.use_batched_activation_format, "LoRA is enabled beside a batched all-to-all"),
+        (
+            lora and lora.max_loras * moe.num_local_experts > MAX_EXPERTS,
+            f"--max-loras times a rank's experts is more than {MAX_EXPERTS}",
+        ),
         (is_requantization_source() or requantized, "vLLM quantizes them as it loads"),
         (moe.use_moonep_kernels or moe.use_passthrough_all2all, "the all-to-all backend needs its own kernel"),
         (type(layer).__name__ not in known, f"this model has its own expert layer, {type(layer).__name__}"),

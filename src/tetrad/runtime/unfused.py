@@ -1,0 +1,183 @@
+"""A layer as separate steps, which leave room for adapters between them, and its backward pass.
+
+    x ──► gate_up ──► products ──► activation ──► intermediate ──► down ──► results ──► weighted sum
+    └───► gate's and up's terms ─┘                       └───► down's term ──┘
+
+The backward pass is given only the call's own arguments. It makes the products again, and needs no results.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tetrad.backends.operations import Gemm, GemmTensors, Layer, LayerTensors
+from tetrad.backends.reference import routing as forms
+from tetrad.backends.reference.backend import ReferenceBackend
+from tetrad.backends.reference.unfused import ReferenceUnfused
+from tetrad.backends.unfused import ADAPTER_BLOCK_M, Rows
+from tetrad.packing.layout import Layout
+from tetrad.runtime import checked, choice, gather, prepare
+from tetrad.specs.adapters import Adaptation, LowRank
+from tetrad.specs.routing import Indexed, LayerRouting, Masked, TopK
+
+_BLOCK_M = 8  # any value gives the same tiles
+
+
+class Gradients(NamedTuple):
+    x: Tensor
+    router_weights: Tensor  # FP32, with one for each route
+    terms: dict[str, LowRank]
+
+
+def forward(layer: Layer, tensors: LayerTensors, routing: LayerRouting, adaptation: Adaptation) -> Tensor:
+    return _Call(layer, tensors, routing, adaptation).forward()
+
+
+def backward(
+    layer: Layer,
+    tensors: LayerTensors,
+    routing: LayerRouting,
+    adaptation: Adaptation,
+    y_gradient: Tensor,
+    for_terms: bool,
+) -> Gradients:
+    """In PyTorch it stays in FP32 throughout, so that the kernels can be judged by it."""
+    dtype = tensors.x.dtype
+    between = torch.float32 if isinstance(choice.unfused_backend(y_gradient.device), ReferenceUnfused) else dtype
+    call = _Call(layer, tensors._replace(x=tensors.x.to(between)), routing, adaptation.to(between))
+    found = call.backward(y_gradient.to(between), for_terms)
+    return Gradients(found.x.to(dtype), found.router_weights, Adaptation(found.terms).to(dtype).terms)
+
+
+class _Call:
+    """It has at least one route. Adapters come only with a TopK routing."""
+
+    def __init__(self, layer: Layer, tensors: LayerTensors, routing: LayerRouting, adaptation: Adaptation) -> None:
+        self._layer, self._tensors, self._routing, self._adaptation = layer, tensors, routing, adaptation
+        self._steps = choice.unfused_backend(tensors.x.device)
+        x = tensors.x.flatten(0, -2)
+        if isinstance(routing, Masked):
+            self._x, route_experts = Rows(x), forms.of_masked(routing, len(x))
+        else:
+            self._x = Rows(x, routing.ids.shape[1])
+            route_experts = forms.of_top_k(routing.ids, routing.expert_map, layer.experts)
+        self._experts = route_experts.view(len(x), self._x.top_k)  # local, or -1
+        self._routes = route_experts.numel()
+        self._sorted = _sorted(self._experts, layer.experts, _BLOCK_M)
+
+    def forward(self) -> Tensor:
+        products, _ = self._products()
+        intermediate = Rows(self._steps.activate(self._layer.activation, products))
+        del products
+        results = self._multiply(self._layer.down, self._tensors.down, intermediate)
+        if term := self._adaptation.terms.get("down"):
+            self._steps.add_low_rank(term, intermediate, self._adapter_blocks, results)
+        return self._sum(results, self._router_weights)
+
+    def backward(self, y_gradient: Tensor, for_terms: bool) -> Gradients:
+        layer, steps, terms = self._layer, self._steps, self._adaptation.terms
+        incoming, weights = Rows(y_gradient.flatten(0, -2), self._x.top_k), self._router_weights.view(-1, 1)
+        products, shrunk_x = self._products()
+        intermediate = Rows(steps.activate(layer.activation, products))
+        term_gradients = {}
+
+        # The router's weight stays out of this until it has its own gradient.
+        unweighted = self._multiply_transposed(layer.down, self._tensors.down, incoming)
+        if term := terms.get("down"):
+            shrunk_gradient = steps.add_low_rank(term.transposed(), incoming, self._adapter_blocks, unweighted)
+            if for_terms:
+                shrunk = steps.add_low_rank(term, intermediate, self._adapter_blocks, None)
+                weighted = ((each * weights).to(each.dtype) for each in (shrunk, shrunk_gradient))
+                term_gradients["down"] = self._term_gradient(term, intermediate, incoming, *weighted)
+        weight_gradient = self._router_weight_gradient(unweighted, intermediate.matrix, incoming.matrix)
+        product_gradient = layer.activation.gradient(products, unweighted * weights)
+        del products, intermediate, unweighted
+
+        by_route = self._multiply_transposed(layer.gate_up, self._tensors.gate_up, Rows(product_gradient))
+        if (columns := self._tensors.input_columns) is not None:
+            by_route = gather.scattered_rows(by_route, columns, self._experts.flatten(), layer.hidden)
+        for role, shrunk in shrunk_x.items():
+            own = Rows(self._columns_of(role, product_gradient).contiguous())
+            shrunk_gradient = steps.add_low_rank(terms[role].transposed(), own, self._adapter_blocks, by_route)
+            if for_terms:
+                term_gradients[role] = self._term_gradient(terms[role], self._x, own, shrunk, shrunk_gradient)
+        x_gradient = self._sum(by_route, torch.ones_like(self._router_weights))
+        return Gradients(x_gradient.view(self._tensors.x.shape), weight_gradient, term_gradients)
+
+    def _products(self) -> tuple[Tensor, dict[str, Tensor]]:
+        """And by role, x times each term's first factor."""
+        rows = self._x
+        if (columns := self._tensors.input_columns) is not None:
+            rows = Rows(gather.gathered_rows(self._tensors.x, columns, self._routing).flatten(0, -2))
+        products = self._multiply(self._layer.gate_up, self._tensors.gate_up, rows)
+        return products, {
+            role: self._steps.add_low_rank(term, self._x, self._adapter_blocks, self._columns_of(role, products))
+            for role, term in self._adaptation.terms.items()
+            if role != "down"
+        }
+
+    def _columns_of(self, role: str, products: Tensor) -> Tensor:
+        return products[:, ("gate", "up").index(role) :: 2] if self._layer.activation.gated else products
+
+    def _gemm(self, layout: Layout, top_k: int) -> Gemm:
+        layer = self._layer
+        return Gemm(layer.experts, layout, layer.input_kind, layer.batch_invariant, top_k, _BLOCK_M)
+
+    def _multiply(self, layout: Layout, weights: Tensor, rows: Rows) -> Tensor:
+        out = rows.matrix.new_empty(self._routes, layout.n)
+        gemm, call = self._gemm(layout, rows.top_k), (GemmTensors(rows.matrix, weights), self._sorted, out)
+        if out.dtype == torch.float32:
+            ReferenceBackend().gemm(gemm, *call)(*call)
+        else:
+            checked.run_gemm(gemm, *call)
+        return out
+
+    def _multiply_transposed(self, layout: Layout, weights: Tensor, rows: Rows) -> Tensor:
+        out = rows.matrix.new_empty(self._routes, layout.k)
+        self._steps.transposed_gemm(self._gemm(layout, rows.top_k), rows, weights, self._sorted, out)
+        return out
+
+    def _sum(self, by_route: Tensor, weights: Tensor) -> Tensor:
+        out = by_route.new_empty(len(self._experts), by_route.shape[1])
+        self._steps.combine(by_route, TopK(self._experts, weights), self._layer.experts, out)
+        return out
+
+    @functools.cached_property
+    def _router_weights(self) -> Tensor:
+        if isinstance(self._routing, Masked):
+            return torch.ones_like(self._experts, dtype=torch.float32)
+        return self._routing.weights.float().contiguous()
+
+    @functools.cached_property
+    def _adapter_blocks(self) -> Indexed:
+        groups, slots, experts = self._experts, self._adaptation.slots, self._layer.experts
+        if (adapter_ids := self._adaptation.adapter_ids) is not None:
+            slot = adapter_ids.clamp(-1, slots)[:, None]  # beyond either end, its groups are out of range
+            groups = torch.where(groups < 0, -1, groups + slot * experts)
+        return _sorted(groups, slots * experts, ADAPTER_BLOCK_M)
+
+    def _router_weight_gradient(self, unweighted: Tensor, intermediate: Tensor, y_gradient: Tensor) -> Tensor:
+        """The incoming gradient times a route's result, which is linear in the intermediate but for down's bias."""
+        gradient = (unweighted.float() * intermediate).sum(1).view_as(self._experts)
+        if self._layer.down.has_bias:
+            with torch.autocast(gradient.device.type, enabled=False):
+                by_expert = y_gradient.float() @ self._layer.down.sections(self._tensors.down).bias.T
+            gradient += by_expert.gather(1, self._experts.clamp(min=0))
+        return gradient.masked_fill_(self._experts < 0, 0)
+
+    def _term_gradient(
+        self, term: LowRank, rows: Rows, gradient: Rows, shrunk: Tensor, shrunk_gradient: Tensor
+    ) -> LowRank:
+        """For a term that took `rows` to `shrunk`, and that to a result with this gradient."""
+        a, transposed_b = term.a.new_empty(term.a.shape), term.b.new_empty(term.b.mT.shape)
+        self._steps.outer_products(shrunk_gradient, rows, self._adapter_blocks, a.flatten(0, 1))
+        self._steps.outer_products(shrunk, gradient, self._adapter_blocks, transposed_b.flatten(0, 1))
+        return LowRank(a, transposed_b.mT.contiguous())
+
+
+def _sorted(ids: Tensor, groups: int, block_m: int) -> Indexed:
+    out = Indexed.empty(ids, groups, block_m)
+    prepare.align(ids, None, groups, block_m, out)
+    return out
