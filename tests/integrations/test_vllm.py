@@ -10,8 +10,7 @@ import torch
 
 import tetrad
 
-from support import writers
-from support.in_vllm import Ranks
+from support import generation, in_vllm, writers
 
 FIVE = ["int4", "gpt_oss", "modelopt", "gptq", "awq"]
 OTHERS = ["int4_zeros", "int4_channel", "ct_mxfp4", "ct_nvfp4", "mxfp4", "modelopt_mixed", "gptq_v2_channel"]
@@ -23,7 +22,7 @@ MODELS = ["qwen3", "gpt_oss"]
 def _ranks(size, folders, gpu=False):
     if not importlib.util.find_spec("vllm"):
         pytest.skip("vLLM is not installed")
-    return Ranks(size, folders.mktemp("ranks"), gpu)
+    return in_vllm.ranks(size, folders.mktemp("ranks"), gpu)
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -248,16 +247,9 @@ def _assert_generates(rank, folder, model, **options):
 
 
 def _assert_serves(rank, folder, reference, method, **options):
-    source = torch.Generator().manual_seed(0)
-    prompts = [torch.randint(64, (length,), generator=source).tolist() for length in (12, 5, 9)]  # graphs pad them
-    ((methods, results),) = rank("engine.generate", str(folder), prompts, 4, **options)
-    errors = []
-    for prompt, (tokens, best) in zip(prompts, results, strict=True):
-        logits = reference(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
-        expected = logits.float().log_softmax(-1)
-        errors += [value - expected[i, token] for i, step in enumerate(best) for token, value in step.items()]
-    print(f"{folder.name}: {(worst := torch.stack(errors).abs().max()):.3f}")
-    assert methods == {method} and len(errors) >= 240 and worst < 0.06
+    ((methods, results),) = rank("engine.generate", str(folder), generation.PROMPTS, generation.STEPS, **options)
+    assert methods == {method}
+    generation.assert_follows(results, reference)
 
 
 def test_the_engine_generates(tmp_path_factory):

@@ -25,13 +25,13 @@ def _model(config):
     return model, settings, tensors
 
 
-def qwen3(scheme="int4_g32", writer=writers.compressed_tensors, attention=False, **sizes):
+def qwen3(scheme="int4_g32", writer=writers.compressed_tensors, attention=False, first_seed=0, **sizes):
     """The float32 model, the config and the tensors."""
     own = {"num_experts": 4, "moe_intermediate_size": 256, "intermediate_size": 128, "norm_topk_prob": True}
     model, config, tensors = _model(transformers.Qwen3MoeConfig(**SIZES | own | sizes))
     for index, layer in enumerate(model.model.layers):
         prefix, experts = f"model.layers.{index}", layer.mlp.experts
-        weights = samples.layer_weights(*experts.down_proj.shape, seed=index, scheme=scheme)
+        weights = samples.layer_weights(*experts.down_proj.shape, seed=first_seed + index, scheme=scheme)
         gate, up, down = (oracle.values(w, slice(None)) for w in weights)
         experts.gate_up_proj.copy_(torch.cat([gate, up], 1)), experts.down_proj.copy_(down)
         settings, written = writers.checkpoint(weights, writer, f"{prefix}.mlp")

@@ -43,7 +43,7 @@ def _print_installation() -> None:
     else:
         print("Triton: not found; AMD GPUs and FP4 activations need it")
     print(f"Kernel cache: {kernel_cache.folder() or 'none'} (TETRAD_CACHE_DIR overrides it)")
-    print("Runs: INT4, MXFP4 and NVFP4 weights, with BF16, FP16, FP8 or FP4 activations")
+    print("Runs: INT4, MXFP4, NVFP4, INT8 and GGUF weights, with BF16 or FP16 activations; some with FP8 or FP4")
     print(f"Limits: {limits.MAX_EXPERTS} experts, top-k {limits.MAX_TOP_K}, {limits.MAX_ROUTES} routed rows a call")
 
 

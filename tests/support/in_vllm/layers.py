@@ -33,6 +33,7 @@ from tetrad.bench import timing
 from tetrad.specs.chips import Target
 
 from support import oracle, samples, writers
+from support.engine_formats import FORMATS
 
 WORLD, RANK = int(os.environ["WORLD"]), int(os.environ["OWN_RANK"])
 DEVICE = torch.device("cuda:0" if current_platform.is_cuda() else "cpu")
@@ -40,49 +41,6 @@ MODEL_CONFIG = SimpleNamespace(dtype=torch.bfloat16, quantization=None, word_emb
 _UNQUANTIZED = "vllm.model_executor.layers.fused_moe.routed_experts.UnquantizedFusedMoEMethod"
 _RESOLVE = "vllm.model_executor.layers.fused_moe.routed_experts.resolve_quant_method"
 _groups = []
-
-
-def _compressed(kind, strategy, group, symmetric=True, inputs=False, bits=4):
-    weights = {"num_bits": bits, "type": kind, "strategy": strategy, "group_size": group, "symmetric": symmetric}
-    format = {"int": "pack", "float": "nvfp4-pack" if group == 16 else "mxfp4-pack"}[kind] + "-quantized"
-    scheme = {"targets": ["Linear"], "weights": weights, "input_activations": weights if inputs else None}
-    return "compressed-tensors", {"format": format, "config_groups": {"group_0": scheme}}, writers.compressed_tensors
-
-
-def _gptq(group, writer=writers.gptq_v1, bits=4):
-    return "auto_gptq", {"bits": bits, "group_size": group, "desc_act": False, "sym": True}, writer
-
-
-def _auto_round(packing, writer, **settings):
-    return "inc", {"bits": 4, "group_size": 128, "packing_format": f"auto_round:{packing}"} | settings, writer
-
-
-_MIXED = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"moe.experts": {"quant_algo": "NVFP4"}}}
-# The scheme, vLLM's name for the quantization, its settings, and how the checkpoint is written.
-FORMATS = {
-    "int4": ("int4_g32", *_compressed("int", "group", 32)),
-    "int4_zeros": ("int4_g128_zeros", *_compressed("int", "group", 128, symmetric=False)),
-    "int4_channel": ("int4_row", *_compressed("int", "channel", None)),
-    "int8_zeros": ("int8_g128_zeros", *_compressed("int", "group", 128, symmetric=False, bits=8)),
-    "gptq_int8": ("int8_g128_fp16", *_gptq(128, bits=8)),
-    "ct_mxfp4": ("mxfp4", *_compressed("float", "group", 32)),
-    "ct_nvfp4": ("nvfp4", *_compressed("float", "tensor_group", 16, inputs=True)),
-    "gpt_oss": ("mxfp4", "gpt_oss_mxfp4", {}, None),
-    "mxfp4": ("mxfp4", "mxfp4", {}, lambda w, e: {"weight": w.codes[e], "weight_scale": w.scales[e]}),
-    "modelopt": ("nvfp4", "modelopt_fp4", {"quant_algo": "NVFP4"}, writers.modelopt),
-    "modelopt_mixed": ("nvfp4", "modelopt_mixed", _MIXED, writers.modelopt),
-    "modelopt_w4a16": ("nvfp4", "modelopt_fp4", {"quant_algo": "W4A16_NVFP4"}, writers.modelopt),
-    "auto_round": ("int4_g128_fp16", *_auto_round("auto_gptq", writers.gptq_v1)),
-    "auto_round_awq": ("int4_g128_zeros_fp16", *_auto_round("auto_awq", writers.awq, sym=False)),
-    "auto_round_mxfp4": (
-        "mxfp4",
-        *_auto_round("llm_compressor", writers.compressed_tensors, data_type="mx_fp", group_size=32),
-    ),
-    "wna16": ("int4_g128_fp16", "moe_wna16", _gptq(128)[1] | {"quant_method": "gptq"}, writers.gptq_v1),
-    "gptq": ("int4_g128_fp16", *_gptq(128)),
-    "gptq_v2_channel": ("int4_row_fp16", *_gptq(-1, writers.gptq_v2)),
-    "awq": ("int4_g128_zeros_fp16", "auto_awq", {"bits": 4, "group_size": 128, "zero_point": True}, writers.awq),
-}
 
 
 def _gather(self, tensors, dim=0, sizes=None):

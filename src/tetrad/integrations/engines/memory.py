@@ -6,6 +6,7 @@
 """
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -27,7 +28,7 @@ def allocate_views(specs: dict[str, ParameterSpec], experts: int, packed_bytes: 
     return {role: memory[ranges[role]].view(spec.dtype).view(experts, *spec.shape) for role, spec in specs.items()}
 
 
-def take_over(loaded: dict[str, Tensor], packed: Tensor) -> None:
+def take_over(loaded: Mapping[str, Tensor], packed: Tensor) -> None:
     """The codes become the packed matrix. The others become empty, but stay where a direct reload will look."""
     codes = loaded["codes"]
     memory = codes.untyped_storage()

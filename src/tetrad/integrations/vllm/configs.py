@@ -5,7 +5,6 @@ Models and loaders test these classes and their names, so a new quantization met
 
 from typing import Any
 
-import torch
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
 from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
@@ -16,48 +15,22 @@ from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config, Mxf
 from vllm.model_executor.layers.quantization.utils import gptq_utils
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 
-from tetrad.checkpoints.readers.matrices import BY_BITS
-from tetrad.formats.base import WHOLE_ROW, Format, Scheme
-from tetrad.formats.int4 import INT4
+from tetrad.formats.base import Scheme
 from tetrad.formats.mxfp4 import MXFP4
-from tetrad.formats.nvfp4 import NVFP4
-from tetrad.integrations.engines.sources import AWQ, COMPRESSED_TENSORS, GPT_OSS, GPTQ, MODELOPT, PLAIN, Source
+from tetrad.integrations.engines import settings
+from tetrad.integrations.engines.sources import COMPRESSED_TENSORS, GPT_OSS, PLAIN, Source
+from tetrad.integrations.engines.support import NOT_QUANTIZED, UnsupportedError
 from tetrad.integrations.vllm import versions
-from tetrad.integrations.vllm.support import UnsupportedError
-from tetrad.integrations.vllm.takeover import NOT_QUANTIZED, Takeover
-
-_ASYMMETRIC_GPTQ = "they are asymmetric GPTQ, which the plugin does not load"
+from tetrad.integrations.vllm.takeover import Takeover
 
 
 class TetradCompressedTensorsConfig(Takeover, CompressedTensorsConfig):
     def source(self, layer: Any, prefix: str) -> Source:
         self._add_fused_moe_to_target_scheme_map()
         names = filter(None, (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name))
-        scheme, *others = (self.get_scheme_dict(layer, f"{prefix}.0.{name}") for name in names)
-        if any(other != scheme for other in others):
-            raise UnsupportedError("their projections have different quantization schemes")
-        if scheme is None or (weights := scheme.get("weights")) is None:
-            raise UnsupportedError(NOT_QUANTIZED)
-        if self.transform_config is not None and self.transform_config.config_groups:
-            raise UnsupportedError("the checkpoint has a transform_config")
-        if self._is_mxfp4(weights):
-            return Source(COMPRESSED_TENSORS, Scheme(MXFP4, 32))
-        if self._is_nvfp4_format(weights):
-            is_w4a4 = scheme.get("input_activations") is not None
-            return Source(COMPRESSED_TENSORS, Scheme(NVFP4, 16), input_scales=is_w4a4, asks_for_fp4_inputs=is_w4a4)
-        format = _integer_format(weights.num_bits)
-        if (
-            scheme["format"] != "pack-quantized"
-            or weights.type != "int"
-            or not self._is_wNa16_group_channel(weights, None)
-        ):
-            raise UnsupportedError(f"they are {scheme['format']} with the strategy {weights.strategy}")
-        if scheme.get("input_activations") is not None:
-            raise UnsupportedError("the checkpoint pairs integers with quantized activations")
-        if weights.actorder in ("group", "dynamic"):
-            raise UnsupportedError("their groups are shuffled (actorder)")
-        group, fp16 = _group(weights.group_size), layer.params_dtype == torch.float16
-        return Source(COMPRESSED_TENSORS, Scheme(format, group, zeros=not weights.symmetric, fp16_scales=fp16))
+        schemes = [self.get_scheme_dict(layer, f"{prefix}.0.{name}") for name in names]
+        transformed = self.transform_config is not None and bool(self.transform_config.config_groups)
+        return settings.compressed_tensors(schemes, self.quant_format, layer.params_dtype, transformed)
 
 
 class TetradMxfp4Config(Takeover, Mxfp4Config):
@@ -92,7 +65,7 @@ class TetradGptqConfig(Takeover, AutoGPTQConfig):
         listed = versions.lists_gptq_experts(prefix, self.modules_in_block_to_quantize)
         if not listed or gptq_utils.get_dynamic_override(self, prefix) is False:
             raise UnsupportedError(NOT_QUANTIZED)
-        return _gptq(
+        return settings.gptq(
             bits=gptq_utils.get_dynamic_override(self, prefix, "bits", self.weight_bits),
             group_size=gptq_utils.get_dynamic_override(self, prefix, "group_size", self.group_size),
             symmetric=gptq_utils.get_dynamic_override(self, prefix, "sym", self.is_sym),
@@ -103,9 +76,7 @@ class TetradAwqConfig(Takeover, AutoAWQConfig):
     def source(self, layer: Any, prefix: str) -> Source:
         if is_layer_skipped(prefix, self.modules_to_not_convert, match_mode="substring"):
             raise UnsupportedError(NOT_QUANTIZED)
-        if not self.zero_point or str(self.full_config.get("version", "gemm")).lower() != "gemm":
-            raise UnsupportedError("they are not AWQ's 'gemm' version with zero points")
-        return _awq(self.weight_bits, self.group_size)
+        return settings.awq(self.weight_bits, self.group_size, self.zero_point, self.full_config.get("version", "gemm"))
 
 
 class TetradWna16Config(Takeover, MoeWNA16Config):
@@ -116,7 +87,7 @@ class TetradWna16Config(Takeover, MoeWNA16Config):
             awq: TetradAwqConfig = TetradAwqConfig.from_config(self.full_config)
             return awq.source(layer, prefix)
         if self.has_zp:  # from_config would raise
-            raise UnsupportedError(_ASYMMETRIC_GPTQ)
+            raise UnsupportedError(settings.ASYMMETRIC_GPTQ)
         gptq: TetradGptqConfig = TetradGptqConfig.from_config(self.full_config)
         return gptq.source(layer, prefix)
 
@@ -132,41 +103,17 @@ class TetradAutoRoundConfig(Takeover, INCConfig):
         if not stated.is_wna16_int or not (stated.is_gptq or stated.is_awq):
             raise UnsupportedError(f"they are {stated.data_type} in the packing {stated.packing_format}")
         if stated.is_gptq:
-            return _gptq(stated.bits, stated.group_size, stated.sym)
-        return _awq(stated.bits, stated.group_size)
-
-
-def _gptq(bits: Any, group_size: Any, symmetric: Any) -> Source:
-    if not symmetric:
-        raise UnsupportedError(_ASYMMETRIC_GPTQ)
-    return Source(GPTQ, Scheme(_integer_format(bits), _group(group_size), fp16_scales=True))
-
-
-def _awq(bits: Any, group_size: Any) -> Source:
-    if _integer_format(bits) is not INT4:
-        raise UnsupportedError(f"they are AWQ with {bits} bits")
-    return Source(AWQ, Scheme(INT4, _group(group_size), zeros=True, fp16_scales=True))
+            return settings.gptq(stated.bits, stated.group_size, stated.sym)
+        return settings.awq(stated.bits, stated.group_size)
 
 
 def _modelopt(config: Any, scale_encoding: str | None) -> Source:
-    if not config.is_checkpoint_nvfp4_serialized or config.group_size != 16:
-        raise UnsupportedError("they are not NVFP4 in groups of 16")
+    source = settings.modelopt(config, is_w4a4=config.quant_method != "W4A16_NVFP4")
     if scale_encoding is not None:
         raise UnsupportedError(f"their scales have the encoding {scale_encoding}")
     if config.moe_activation_override is not None:
         raise UnsupportedError("quantization_config asks for quantized activations")
-    is_w4a4 = config.quant_method != "W4A16_NVFP4"
-    return Source(MODELOPT, Scheme(NVFP4, 16), input_scales=True, asks_for_fp4_inputs=is_w4a4)
-
-
-def _integer_format(bits: Any) -> Format:
-    if bits not in BY_BITS:
-        raise UnsupportedError(f"their weights have {bits} bits, not 4 or 8")
-    return BY_BITS[bits]
-
-
-def _group(size: Any) -> int:
-    return size if size and size > 0 else WHOLE_ROW
+    return source
 
 
 CONFIGS = {

@@ -1,6 +1,5 @@
-"""Loading one of vLLM's expert layers, and packing it. vLLM calls its two GEMMs w13 and w2."""
+"""Loading one of vLLM's expert layers, and packing it."""
 
-import math
 from types import MethodType
 from typing import Any
 
@@ -11,13 +10,10 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.model_executor.utils import move_parameter, set_weight_attrs
 
-from tetrad.api.layer_weights import PackedLayer, pack_layer
-from tetrad.formats.base import WHOLE_ROW
-from tetrad.integrations.engines import memory, sources
-from tetrad.integrations.engines.sources import GPT_OSS, ParameterSpec, Source
+from tetrad.integrations.engines import memory
+from tetrad.integrations.engines.parameters import LayerParameters, in_its_groups
+from tetrad.integrations.engines.sources import GPT_OSS, MODELOPT, Source
 from tetrad.integrations.vllm import kernels, support
-from tetrad.packing.layout import Layout
-from tetrad.specs.sizes import round_up
 
 
 class TetradMethod(FusedMoEMethodBase):
@@ -29,14 +25,13 @@ class TetradMethod(FusedMoEMethodBase):
         self.experts_cls = kernels.TetradBatchedExperts if moe.use_batched_activation_format else kernels.TetradExperts
         if source.writer == GPT_OSS:
             self.weight_dtype = "gpt_oss_mxfp4"  # that model's loader asks
-        # A rank's share of down may cut its groups. Their scales are then repeated as they load, which is exact.
-        self._w13_source = self._w2_source = source
-        if source.scheme.group != WHOLE_ROW:
-            group = math.gcd(source.scheme.group, max(source.scheme.format.group_sizes))
-            share = self._padded(moe.intermediate_size_per_partition)
-            self._w13_source, self._w2_source = source.in_groups_of(group), source.in_groups_of(math.gcd(group, share))
-        self.scheme = self._w2_source.scheme
-        self._specs: dict[str, dict[str, ParameterSpec]] = {}
+        self._parameters = LayerParameters(
+            source,
+            moe.intermediate_size_per_partition,
+            gated=moe.w13_num_shards == 2,
+            dtype=moe.in_dtype,
+            bias_suffix="bias" if moe.has_bias else None,
+        )
 
     @property
     def supports_eplb(self) -> bool:
@@ -44,16 +39,11 @@ class TetradMethod(FusedMoEMethodBase):
 
     def describe(self) -> str:
         form = "batched" if self.moe.use_batched_activation_format else "standard"
-        weights = f"{self.source.writer} checkpoint, format {self.scheme.name}"
-        activations = f"{str(self.moe.in_dtype).removeprefix('torch.')} activations in the {form} form"
-        return f"{weights}, {activations}{', batch-invariant' if envs.VLLM_BATCH_INVARIANT else ''}"
-
-    def _padded(self, intermediate: int) -> int:
-        """gpt-oss deals out whole groups, so its last rank may be short."""
-        return round_up(intermediate, self.source.scheme.group) if self.source.writer == GPT_OSS else intermediate
+        invariant = ", batch-invariant" if envs.VLLM_BATCH_INVARIANT else ""
+        return f"{self._parameters.describe()} in the {form} form{invariant}"
 
     def maybe_roundup_sizes(self, hidden_size: int, intermediate_size_per_partition: int, *others: Any) -> Any:
-        return super().maybe_roundup_sizes(hidden_size, self._padded(intermediate_size_per_partition), *others)
+        return super().maybe_roundup_sizes(hidden_size, self._parameters.share, *others)
 
     def create_weights(
         self,
@@ -64,60 +54,31 @@ class TetradMethod(FusedMoEMethodBase):
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        halves, share = self.moe.w13_num_shards, intermediate_size_per_partition
-        for prefix, source, n, k, projections in (
-            ("w13", self._w13_source, halves * share, hidden_size, halves),
-            ("w2", self._w2_source, hidden_size, share, None),
-        ):
-            specs = self._specs[prefix] = sources.parameter_specs(source, n, k, projections)
-            if self.moe.has_bias:
-                specs["bias"] = ParameterSpec("bias", (n,), params_dtype, "channel")
-            packed_bytes = num_experts * Layout(self.scheme, n, k, self.moe.has_bias).expert_bytes
-            for role, tensor in memory.allocate_views(specs, num_experts, packed_bytes).items():
-                parameter = torch.nn.Parameter(tensor, requires_grad=False)
-                own = {"quant_method": specs[role].split, "is_transposed": source.transposed and role != "bias"}
+        for gemm, parameters in self._parameters.create(layer, num_experts, hidden_size).items():
+            for role, parameter in parameters.items():
+                own: dict[str, Any] = {}
                 if role == "global":
-                    own["dummy_weight_value"] = 1e-3 if source.writer == sources.MODELOPT else 1e3
-                if role == "shape" and prefix == "w13":  # a layerwise reload counts values, and gets these twice
-                    own["weight_loader_numel"] = tensor.numel() * halves
-                if role in ("scales", "zeros") and source != self.source:
+                    own["dummy_weight_value"] = 1e-3 if self.source.writer == MODELOPT else 1e3
+                if role == "shape" and gemm == "w13":  # a layerwise reload counts values, and gets these twice
+                    own["weight_loader_numel"] = parameter.numel() * self.moe.w13_num_shards
+                if parameter.group_repeats > 1:
                     own["weight_loader"] = MethodType(_load_in_smaller_groups, layer)
-                    own["group_repeats"] = self.source.scheme.group // source.scheme.group
                 set_weight_attrs(parameter, attributes | own)
-                layer.register_parameter(f"{prefix}_{specs[role].suffix}", parameter)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        loaded = {
-            prefix: {role: getattr(layer, f"{prefix}_{spec.suffix}") for role, spec in specs.items()}
-            for prefix, specs in self._specs.items()
-        }
-        try:
-            packed = self._pack(loaded["w13"], loaded["w2"])
-        except ValueError as error:
-            raise ValueError(f"Tetrad cannot load {layer.layer_name}: {error}") from error
-        for prefix, data in ("w13", packed.gate_up), ("w2", packed.down):
-            codes, address = loaded[prefix]["codes"], loaded[prefix]["codes"].data_ptr()
-            memory.take_over(loaded[prefix], data)
+        activation, loaded = support.activation(self.moe, self.source), self._parameters.of(layer)
+        packed = self._parameters.pack(layer, activation, envs.VLLM_BATCH_INVARIANT)
+        for gemm, data in ("w13", packed.gate_up), ("w2", packed.down):
+            codes, address = loaded[gemm]["codes"], loaded[gemm]["codes"].data_ptr()
+            memory.take_over(loaded[gemm], data)
             if codes.data_ptr() != address:  # under --cpu-offload-gb, vLLM offloads again what has lost this mark
-                vars(codes).pop("_vllm_is_uva_offloaded", None)
-            if (suffix := self._specs[prefix]["codes"].suffix) != "weight":
-                move_parameter(layer, f"{prefix}_{suffix}", f"{prefix}_weight")  # the name that vLLM expects
+                codes.__dict__.pop("_vllm_is_uva_offloaded", None)
+            if (name := self._parameters.names[gemm]["codes"]) != f"{gemm}_weight":
+                move_parameter(layer, name, f"{gemm}_weight")  # the name that vLLM expects
         self.moe_quant_config = kernels.quant_config(packed.runner, packed.down.device)
         if self.moe_kernel is None:
             tables = layer._expert_routing_tables()
             self.moe_kernel = make_moe_kernel(self.moe_quant_config, self.moe, self.experts_cls, tables)
-
-    def _pack(self, w13: dict[str, Tensor], w2: dict[str, Tensor]) -> PackedLayer:
-        activation = support.activation(self.moe, self.source)
-        weights = sources.read_layer(
-            self.source,
-            gate_up={role: parameter.data for role, parameter in w13.items()},
-            down={role: parameter.data for role, parameter in w2.items()},
-            hidden=self.moe.hidden_dim,
-            intermediate=self.moe.intermediate_size_per_partition,
-            gated=activation.gated,
-        )
-        return pack_layer(weights, activation, dtype=self.moe.in_dtype, batch_invariant=envs.VLLM_BATCH_INVARIANT)
 
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
         return self.moe_quant_config
@@ -162,7 +123,7 @@ def _load_in_smaller_groups(
     expert_id: int,
     return_success: bool = False,
 ) -> Any:
-    repeated = loaded_weight.repeat_interleave(param.group_repeats, -2 if param.is_transposed else -1)
+    repeated = in_its_groups(param, loaded_weight)
     return layer.weight_loader(param, repeated, weight_name, shard_id, expert_id, return_success)
 
 

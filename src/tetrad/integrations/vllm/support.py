@@ -5,35 +5,22 @@ from typing import Any
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.quantization.online.requantization import is_requantization_source
 
-from tetrad.formats.base import WHOLE_ROW
+from tetrad.integrations.engines import support
 from tetrad.integrations.engines.sources import GPT_OSS, Source
-from tetrad.runtime import choice, options
+from tetrad.integrations.engines.support import UnsupportedError
 from tetrad.specs import activations
-from tetrad.specs.chips import Target
-from tetrad.specs.dtypes import SIXTEEN_BITS
-from tetrad.specs.limits import MAX_EXPERTS, MAX_TOP_K
+from tetrad.specs.limits import MAX_EXPERTS
 
 
-class UnsupportedError(Exception):
-    """Its text ends the sentence "Routed experts keep the stock kernel, because ..."."""
-
-
-def check(layer: Any, source: Source, target: Target) -> str:
-    """Raises UnsupportedError, or describes the backend that will run."""
-    moe, backend, group = layer.moe_config, choice.choose(target), source.scheme.group
+def check(layer: Any, source: Source) -> None:
+    """Raises UnsupportedError."""
+    moe, lora = layer.moe_config, get_current_vllm_config().lora_config
     # Other subclasses load their weights in their own way, or add steps to the layer.
     known = ["RoutedExperts", "TransformersRoutedExperts"]
     if source.writer == GPT_OSS:
         known.append("GptOssRoutedExperts")
     requantized = layer.quant_config.online_quantization_config and layer.expert_map_manager.num_fused_shared_experts
-    lora = get_current_vllm_config().lora_config
-    unit = 8 if group == WHOLE_ROW else source.scheme.format.group_sizes[0]
-    sizes = moe.hidden_dim, moe.intermediate_size if source.writer == GPT_OSS else moe.intermediate_size_per_partition
-    for fails, reason in (
-        (
-            backend is options.PYTORCH and target.arch != "cpu",
-            f"Tetrad has no kernel for {target.name} ({target.arch})",
-        ),
+    support.refuse_if(
         (moe.moe_backend != "auto", f"--moe-backend asks for {moe.moe_backend}"),
         (lora and lora.fully_sharded_loras, "--fully-sharded-loras needs a collective within each adapter"),
         (lora and moe.use_batched_activation_format, "LoRA is enabled beside a batched all-to-all"),
@@ -44,19 +31,11 @@ def check(layer: Any, source: Source, target: Target) -> str:
         (is_requantization_source() or requantized, "vLLM quantizes them as it loads"),
         (moe.use_moonep_kernels or moe.use_passthrough_all2all, "the all-to-all backend needs its own kernel"),
         (type(layer).__name__ not in known, f"this model has its own expert layer, {type(layer).__name__}"),
-        (moe.in_dtype not in SIXTEEN_BITS, f"the model's type is {moe.in_dtype}"),
-        (moe.experts_per_token > MAX_TOP_K, f"top-k is {moe.experts_per_token}, and the limit is {MAX_TOP_K}"),
-        (moe.num_local_experts > MAX_EXPERTS, f"a rank has more than {MAX_EXPERTS} of them"),
-        (group % unit, f"their groups have {group} columns, which is no multiple of {unit}"),
-        (
-            sizes[0] % (group or unit) or moe.intermediate_size % (group or unit) or sizes[1] % unit,
-            f"a rank's sizes {sizes} cut through groups of {unit}; try --enable-expert-parallel",
-        ),
-    ):
-        if fails:
-            raise UnsupportedError(reason)
+    )
+    support.check_limits(moe.in_dtype, moe.experts_per_token, moe.num_local_experts)
+    sizes = moe.hidden_dim, moe.intermediate_size, moe.intermediate_size_per_partition
+    support.check_sizes(source, *sizes, ep_option="--enable-expert-parallel")
     activation(moe, source)
-    return f"{backend.name} backend ({backend.summary})"
 
 
 def activation(moe: Any, source: Source) -> activations.Activation:

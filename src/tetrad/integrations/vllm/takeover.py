@@ -9,12 +9,11 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 
 from tetrad.integrations.engines.sources import MODELOPT, Source
+from tetrad.integrations.engines.support import NOT_QUANTIZED, UnsupportedError, backend_on
 from tetrad.integrations.vllm import native, support
 from tetrad.integrations.vllm.method import TetradMethod, TetradModelOptMethod
-from tetrad.integrations.vllm.support import UnsupportedError
 from tetrad.specs.chips import Target
 
-NOT_QUANTIZED = "the checkpoint does not quantize them"
 _logger = init_logger("vllm.tetrad")
 
 
@@ -39,7 +38,8 @@ class Takeover:
 
     def _own_method(self, layer: Any, source: Source) -> TetradMethod:
         target = Target.of(torch.device(layer.moe_config.device))
-        backend = support.check(layer, source, target)
+        backend = backend_on(target)
+        support.check(layer, source)
         if kernel := native.kernel_for(source, target.arch):
             if self.yields_to_native:
                 raise UnsupportedError(f"TETRAD_VLLM=auto yields to {kernel} on {target.name}")
