@@ -43,6 +43,15 @@ def test_bench_saves_its_rows(tmp_path, capsys):
     assert all(0 < row["error"]["tetrad"] < 1.2e-2 and row["floor_us"] >= row["read_us"] > 0 for row in rows)
 
 
+def test_bench_says_which_backend_is_fastest():
+    us = {"tetrad": [10], "humming": [1], "mma": [9], "mma:sm_80": [2]}
+    rows = [{"case": "few", "us": us | {"triton": [9.9]}}, {"case": "many", "us": us | {"triton": [5]}}]
+    assert list(bench._fastest_backends([*rows, {"case": "alone", "us": {"tetrad": [1]}}], "mma")) == [
+        "few: keep the default, mma",
+        "many: TETRAD_BACKEND=triton is 2.00x as fast as the default, mma",
+    ]
+
+
 @pytest.mark.parametrize("us", [7 * 10.0**power for power in range(-1, 10)])
 def test_bench_keeps_its_columns_apart(us):
     row = Row("case", {"tetrad": [us, us], "humming": [us, us]}, {"tetrad": 2e-3}, 1234567, 1234567, us, us)

@@ -34,6 +34,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.branches, self.commits, self.failures, self.requests, self.on_request = {}, {}, {}, [], lambda _: None
+        self.sent = 0  # bytes
 
     def publish(self, folder, branch="main"):
         files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
@@ -73,6 +74,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.on_request(request)
         self.server.requests.append(request)
         status, headers, body = self.server.answer(path)
+        if status == 200 and (last := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", ""))):
+            status, body = 206, body[: int(last[1]) + 1]
+        self.server.sent += len(body) * (self.command == "GET")
         self.send_response(status)
         for key, value in {**headers, "Content-Length": str(len(body))}.items():
             self.send_header(key, value)

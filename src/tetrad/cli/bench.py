@@ -6,7 +6,7 @@ import functools
 import json
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import metadata, util
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,7 @@ from tetrad.specs.version import VERSION
 HELP = "check and time a layer on this machine"
 _SUITES = [*cases.SUITES, "costs", "quantizing"]
 _MAX_TOKENS = 1 << 16  # each row is also computed in float64
+_NOTABLE_GAIN = 1.03  # less is within the noise of a run
 _Job = tuple[Callable[[], Model], list[cases.Case]]
 
 
@@ -109,6 +110,8 @@ def _run(args: argparse.Namespace) -> None:
                 progress.update()
     if labels:
         print(f"\nAll {len(labels)} cases passed: each was checked against float64. Two times are gate_up / down.")
+    if "backends" in suites:
+        print(*_fastest_backends(report["rows"], backend), sep="\n")
     if "costs" in suites:
         save(costs=costs.measure(device))
         print(*(f"{name}: {value:.4g}" for name, value in report["costs"].items()), sep="\n")
@@ -124,6 +127,20 @@ def _run(args: argparse.Namespace) -> None:
         for format, each in report["quantizing"].items():
             once = f"{each['us']:.1f} us, {each['bytes'] / each['us'] / 1e3:.0f} GB/s"
             print(f"quantizing to {format}: {once}; once per route, {each['per_route_us']:.1f} us")
+
+
+def _fastest_backends(rows: list[dict[str, Any]], default: str) -> Iterator[str]:
+    """Another chip's configuration, such as mma:sm_86, is not one to run here."""
+    for row in rows:
+        times = {default if name == "tetrad" else name: sum(us) for name, us in reversed(row["us"].items())}
+        times = {name: us for name, us in times.items() if name != "humming" and ":" not in name}
+        if len(times) < 2:
+            continue
+        best = min(times, key=times.__getitem__)
+        if (gain := times[default] / times[best]) < _NOTABLE_GAIN:
+            yield f"{row['case']}: keep the default, {default}"
+        else:
+            yield f"{row['case']}: TETRAD_BACKEND={best} is {gain:.2f}x as fast as the default, {default}"
 
 
 def _write(path: Path, text: str) -> None:

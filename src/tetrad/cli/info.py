@@ -8,6 +8,7 @@ import torch
 
 from tetrad.backends import kernel_cache
 from tetrad.backends.cuda import compiler
+from tetrad.cli import checkpoint_info
 from tetrad.formats import inputs
 from tetrad.runtime import choice
 from tetrad.runtime.options import OPTIONS, PYTORCH
@@ -15,14 +16,21 @@ from tetrad.specs import limits
 from tetrad.specs.chips import CHIPS, Target
 from tetrad.specs.version import VERSION
 
-HELP = "say what would run here, and why"
+HELP = "say what would run here, or what a checkpoint holds"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    parser.add_argument("checkpoint", nargs="?", help="a folder, file or hub id, to describe its expert layers instead")
+    parser.add_argument("--ep", type=int, default=1, metavar="N", help="for one of N expert-parallel ranks")
+    parser.add_argument("--tp", type=int, default=1, metavar="N", help="for one of N tensor-parallel ranks")
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.checkpoint is not None:
+        checkpoint_info.print_layers(args.checkpoint, args.ep, args.tp)
+        return
+    if args.ep != 1 or args.tp != 1:
+        raise ValueError("--ep and --tp need a checkpoint")
     _print_installation()
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     if not gpus:

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 REMEMBERED_CHECKPOINTS = 2  # whose Contents, and what is derived from them, are kept
@@ -18,6 +19,13 @@ class Contents:
     side_configs: dict[str, dict[str, Any]] = field(default_factory=dict)  # quantizers' own files, by name
 
 
+class Outline(NamedTuple):
+    """What a header says of the tensor that reading would give."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
 class Checkpoint(Protocol):
     source: str
     contents: Contents
@@ -30,6 +38,12 @@ class Checkpoint(Protocol):
 
     def tensor(self, name: str, index: int | None = None) -> Tensor:
         """With `index`, only that entry of the first axis is read."""
+
+
+class StoredCheckpoint(Checkpoint, Protocol):
+    """One that is files, and not a view of another."""
+
+    def outline(self, name: str) -> Outline: ...
 
 
 def text_levels(config: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -12,7 +12,7 @@ import torch
 from gguf import GGMLQuantizationType
 from torch import Tensor
 
-from tetrad.checkpoints.storage.checkpoint import REMEMBERED_CHECKPOINTS, Contents
+from tetrad.checkpoints.storage.checkpoint import REMEMBERED_CHECKPOINTS, Contents, Outline
 from tetrad.checkpoints.storage.folders import FileVersion, Folder
 from tetrad.checkpoints.storage.gguf_header import Entry, Header, read_header
 
@@ -49,10 +49,15 @@ class Gguf:
             raise ValueError(f"{name} has the type {kind}, which is newer than the gguf package; use another file")
         return None if kind in _FLOATS else kind.name
 
+    def outline(self, name: str) -> Outline:
+        entry = self._stored[name].entry
+        if self.block_type(name):
+            return Outline(torch.uint8, entry.shape_in_bytes)
+        return Outline(_FLOATS[entry.type], entry.shape)
+
     def tensor(self, name: str, index: int | None = None) -> Tensor:
         path, entry = self._stored[name]
-        dtype = torch.uint8 if self.block_type(name) else _FLOATS[entry.type]
-        shape = entry.shape_in_bytes
+        dtype, shape = self.outline(name).dtype, entry.shape_in_bytes
         data = self._mapped(path)[entry.start : entry.start + math.prod(shape)].reshape(shape)
         if len(shape) == 1:  # its entries are values, not rows of bytes
             return torch.tensor(data).view(dtype)[... if index is None else index]

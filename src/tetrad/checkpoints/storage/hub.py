@@ -5,9 +5,12 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors, utils
 
 from tetrad.checkpoints.storage.folders import Folder, MissingFileError, UnansweredError, is_visible
+
+_MAX_GGUF_HEADER_BYTES = 64 << 20  # the format does not say where one ends; a large vocabulary takes 15 MiB
+_MAX_SAFETENSORS_HEADER_BYTES = 100_000_000  # that library's own limit
 
 
 class HubFolder(Folder):
@@ -33,7 +36,7 @@ class HubFolder(Folder):
     def all_names(self) -> list[str]:
         """Only the hub knows them all. A cache may lack the tokenizer, so it serves only in offline mode."""
         try:
-            listed = self._listed_in_cache() if huggingface_hub.constants.HF_HUB_OFFLINE else self._listed_by_hub()
+            listed = self._listed_in_cache() if constants.HF_HUB_OFFLINE else self._listed_by_hub()
         except Exception as error:
             raise UnansweredError(f"the hub did not list the files of {self.source}; try again ({error})") from error
         return self._inside(filter(is_visible, listed))
@@ -108,3 +111,40 @@ class HubFolder(Folder):
 
     def _some_options(self, *names: str) -> dict[str, Any]:
         return {name: self._options.get(name) for name in names}
+
+
+class HubHeaders(HubFolder):
+    """Each file of weights that the cache lacks becomes a sparse file in `scratch`, with its size and its header."""
+
+    def __init__(self, repository: str, chosen: str | None, scratch: Path) -> None:
+        super().__init__(repository, chosen, {})
+        self._scratch = scratch
+
+    def _fetch(self, name: str) -> Path | None:
+        is_offline = constants.HF_HUB_OFFLINE or self._options.get("local_files_only")
+        if is_offline or not name.endswith((".safetensors", ".gguf")) or self.is_at_hand(name):
+            return super()._fetch(name)
+        url = huggingface_hub.hf_hub_url(self._repository, name, revision=self.commit)
+        try:
+            about = huggingface_hub.get_hf_file_metadata(url)
+            self._pin(about.commit_hash)
+            length = _MAX_GGUF_HEADER_BYTES
+            if name.endswith(".safetensors"):
+                length = min(8 + int.from_bytes(_first_bytes(url, 8), "little"), _MAX_SAFETENSORS_HEADER_BYTES)
+            header = _first_bytes(url, length)
+        except errors.EntryNotFoundError:
+            return None
+        except Exception as error:
+            raise UnansweredError(f"the hub did not give the header of {name} of {self.source} ({error})") from error
+        path = self._scratch / f"{len(self._found)}-{PurePosixPath(name).name}"
+        with path.open("wb") as file:
+            file.write(header)
+            file.truncate(about.size)
+        return path
+
+
+def _first_bytes(url: str, count: int) -> bytes:
+    headers = utils.build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}
+    response = utils.get_session().get(url, headers=headers)
+    response.raise_for_status()
+    return response.content

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from tetrad.checkpoints.storage import safetensors_choice
-from tetrad.checkpoints.storage.checkpoint import REMEMBERED_CHECKPOINTS, Contents
+from tetrad.checkpoints.storage.checkpoint import REMEMBERED_CHECKPOINTS, Contents, Outline
 from tetrad.checkpoints.storage.folders import FileVersion, Folder, UnansweredError
 from tetrad.checkpoints.storage.json_files import read_object
 from tetrad.checkpoints.storage.safetensors_header import Entry, map_file, read_header
@@ -36,6 +36,9 @@ class Safetensors:
 
     def block_type(self, name: str) -> None:
         return None
+
+    def outline(self, name: str) -> Outline:
+        return self._locate(name, self.shard_of[name])[0].outline(name)
 
     def tensor(self, name: str, index: int | None = None) -> Tensor:
         shard = self.shard_of[name]

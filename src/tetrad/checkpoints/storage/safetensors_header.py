@@ -12,6 +12,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, UntypedStorage
 
+from tetrad.checkpoints.storage.checkpoint import Outline
+
 _LENGTH_BYTES = 8  # the file starts with its header's length
 _DTYPES = {
     "BOOL": torch.bool,
@@ -37,13 +39,16 @@ class Entry(NamedTuple):
 
     def tensor(self, name: str, file: UntypedStorage) -> Tensor:
         """A view of the file's bytes, where they are aligned for one."""
+        data, (dtype, shape) = self.bytes_in(file), self.outline(name)
+        return (data.clone() if self.start % dtype.itemsize else data).view(dtype).view(shape)
+
+    def outline(self, name: str) -> Outline:
         dtype, shape = _DTYPES.get(self.type_name), list(self.shape)
         if dtype is None or (dtype == torch.float4_e2m1fn_x2 and shape[-1] % 2):
             raise ValueError(f"{name} is {self.type_name} of shape {shape}, for which PyTorch has no type")
         if dtype == torch.float4_e2m1fn_x2:  # the header counts values, and PyTorch pairs
             shape[-1] //= 2
-        data = self.bytes_in(file)
-        return (data.clone() if self.start % dtype.itemsize else data).view(dtype).view(shape)
+        return Outline(dtype, tuple(shape))
 
     def bytes_in(self, file: UntypedStorage) -> Tensor:
         """With a storage of their own, so that saving or copying the tensor does not take the whole file along."""
