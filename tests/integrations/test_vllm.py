@@ -1,9 +1,12 @@
 """The plugin, under the real vLLM. tests/support/in_vllm holds the assertions."""
 
 import importlib.util
+import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -285,3 +288,25 @@ def test_the_engine_serves_what_tetrad_saved(tmp_path_factory, tmp_path, stock):
 def test_the_engine_generates_on_a_gpu(tmp_path_factory, tmp_path, model, options):
     with _ranks(1, tmp_path_factory, gpu=True) as rank:
         _assert_generates(rank, tmp_path, model, attention_backend="TRITON_ATTN", **options)
+
+
+def test_the_engine_benchmark_judges_its_sides(one):
+    one("bench.check_verdicts")
+
+
+@pytest.mark.parametrize(
+    "config, route", [("qwen3-30b", []), pytest.param("gpt-oss-120b", ["--offline"], marks=pytest.mark.exhaustive)]
+)
+def test_the_engine_benchmark_on_a_small_seeded_model(tmp_path_factory, tmp_path, config, route):
+    stated = json.loads((Path(__file__).parents[2] / f"tools/bench_vllm/configs/{config}.json").read_text())
+    small = {"vocab_size": 512, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "head_dim": 64}
+    small |= {"num_key_value_heads": 1, "num_experts_per_tok": 2, "num_experts": 8, "num_local_experts": 8}
+    small |= {"moe_intermediate_size": 64, "intermediate_size": 64}
+    (file := tmp_path / "config.json").write_text(json.dumps({key: small.get(key, stated[key]) for key in stated}))
+    rows = ["--concurrency", "2", "--input-tokens=8", "--output-tokens=4", "--prefill=32", "--rounds=1"]
+    engine = ["--enforce-eager", "--kv-cache-memory-bytes=16777216", "--gpu-memory-utilization=0.1", "--max-num-seqs=8"]
+    engine += ['--compilation-config={"custom_ops": ["none"]}']
+    with _ranks(1, tmp_path_factory) as rank:
+        (printed,) = rank("bench.printed_by", str(file), *rows, *route, *engine, "--sides=tetrad", f"--out={tmp_path}")
+    assert "each layer uses 8 or more of 8 experts" in printed and "run on its pytorch backend" in printed
+    assert re.search(r"2 at once \| tetrad [1-9]\d* tokens/s, .*\nprefill of 32 \| tetrad [1-9]\d* tokens/s", printed)

@@ -27,7 +27,7 @@ class Ranks:
 
     def __call__(self, name, *arguments, **options):
         calls = [pool.submit(_call, self.package, name, arguments, options) for pool in self.pools]
-        return [call.result(timeout=300) for call in calls]
+        return [call.result(timeout=600) for call in calls]
 
     def __enter__(self):
         return self

@@ -1,0 +1,131 @@
+"""Starts vLLM on one GPU, stock and with Tetrad, and compares what a client sees.
+
+    python tools/bench_vllm/compare.py path/to/checkpoint
+    python tools/bench_vllm/compare.py tools/bench_vllm/configs/qwen3-30b.json  # with seeded weights
+
+Arguments that it does not know go to vLLM.
+"""
+
+import argparse
+import collections
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import seeded
+import transformers
+from side import Load
+
+SIDE = [sys.executable, str(Path(__file__).with_name("side.py"))]
+SWITCHES = {"stock": "0", "tetrad": "1"}  # of TETRAD_VLLM
+MAX_LOGPROB_DISTANCE = 0.05  # the median's; a near tie in a router may move single tokens further
+MAX_EXPERT_SHARE = 0.5  # of the tokens that one expert gets, beyond its even share
+_FROM_THE_LOG = {
+    "kernel": r"Tetrad: routed experts \(.*?\) run on its \w+ backend|Using .* MoE (?:LoRA )?backend",
+    "kv_memory": r"(?<=Available KV cache memory: )[\d.]+ GiB",
+}
+Figures = dict[str, Any]
+
+
+def parse() -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("model", help="a checkpoint's folder or hub id; or a config's JSON file")
+    parser.add_argument("--concurrency", type=int, nargs="*", default=[1, 8, 64], help="a row of decoding for each")
+    parser.add_argument("--input-tokens", type=int, default=128)
+    parser.add_argument("--output-tokens", type=int, default=256)
+    parser.add_argument("--prefill", type=int, default=8192, help="the tokens of the row for prefill")
+    parser.add_argument("--rounds", type=int, default=4, help="of requests in each row")
+    parser.add_argument("--sides", nargs="+", choices=SWITCHES, default=list(SWITCHES))
+    parser.add_argument("--offline", action="store_true", help="use the engine without its HTTP server")
+    parser.add_argument("--out", type=Path, default=Path("bench_vllm"), help="a folder for the logs and the figures")
+    return parser.parse_known_args()
+
+
+def start(name: str, side: str, out: Path, **job: Any) -> Figures:
+    """Runs side.py, and adds what the engine's log says."""
+    log, result = out / f"{name}.log", out / f"{name}.json"
+    print(f"Starting vLLM; its log is {log}", flush=True)
+    environment = os.environ | {"TETRAD_VLLM": SWITCHES[side], "VLLM_NO_USAGE_STATS": "1"}
+    with log.open("w") as file:
+        command = [*SIDE, json.dumps(job | {"out": str(result)})]
+        if subprocess.run(command, env=environment, stdout=file, stderr=subprocess.STDOUT).returncode:
+            sys.exit(f"vLLM failed; see {log}")
+    figures: Figures = json.loads(result.read_text())
+    for key, pattern in _FROM_THE_LOG.items():
+        figures[key] = "; ".join(dict.fromkeys(re.findall(pattern, log.read_text(errors="replace")))) or "not logged"
+    if side == "tetrad" and "Tetrad" not in figures["kernel"]:
+        sys.exit(f"Tetrad took no layer; {log} says why")
+    return figures
+
+
+def check_routing(experts: list[list[list[int]]], count: int) -> None:
+    """By token, layer and slot. A dense layer lists one expert in all its slots."""
+    layers = [layer for layer in zip(*experts, strict=True) if len(set(layer[0])) == len(layer[0])]
+    visits = [collections.Counter(expert for token in layer for expert in token) for layer in layers]
+    busiest, even = max(max(each.values()) for each in visits) / len(experts), len(experts[0][0]) / count
+    used = min(map(len, visits))
+    print(f"Routing: each layer uses {used} or more of {count} experts; one's largest share of tokens is {busiest:.0%}")
+    if busiest > even + MAX_EXPERT_SHARE:
+        sys.exit("The seeded weights send too many tokens to the same experts")
+
+
+def report(sides: dict[str, Figures], loads: list[Load]) -> None:
+    for name, figures in sides.items():
+        print(f"{name}: {figures['kernel']}. Start {figures['start_s']:.0f} s, KV memory {figures['kv_memory']}")
+    for index, load in enumerate(loads):
+        is_prefill, rows = load.output_tokens == 1, {name: each["rows"][index] for name, each in sides.items()}
+        cells = [f"prefill of {load.input_tokens}" if is_prefill else f"{load.concurrency} at once"]
+        for name, row in rows.items():
+            cells.append(
+                f"{name} {row['tokens_per_s']:.0f} tokens/s" + f", {row['ms_per_token']:.2f} ms each" * (not is_prefill)
+            )
+        if len(rows) == 2:
+            cells.append(f"{rows['tetrad']['tokens_per_s'] / rows['stock']['tokens_per_s']:.2f}x")
+        print(" | ".join(cells))
+    if len(sides) == 2:
+        distances = [abs(a - b) for a, b in zip(*(each["logprobs"] for each in sides.values()), strict=True)]
+        median = statistics.median(distances)
+        print(f"Log-probabilities differ by {median:.3f} in the median, and {max(distances):.3f} at most")
+        if not median <= MAX_LOGPROB_DISTANCE:
+            sys.exit("The two sides do not compute the same model")
+
+
+def main() -> None:
+    args, options = parse()
+    loads = [Load(each, args.input_tokens, args.output_tokens, args.rounds) for each in args.concurrency]
+    loads.append(Load(1, args.prefill, 1, args.rounds))
+    longest = max(load.input_tokens + load.output_tokens for load in loads) + 64  # the client's prompts vary a little
+    options = [
+        "--no-enable-prefix-caching",
+        f"--max-model-len={longest}",
+        f"--max-num-batched-tokens={longest}",
+        *options,
+    ]
+    args.out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        model, is_seeded = args.model, args.model.endswith(".json")
+        if is_seeded:
+            seeded.write_folder(Path(model), Path(folder))
+            model, options = folder, [*options, "--load-format=seeded"]
+        settings, _ = transformers.PreTrainedConfig.get_config_dict(model)
+        settings = settings.get("text_config", settings)
+        job = {"model": model, "vocabulary": settings["vocab_size"], "offline": args.offline}
+        if is_seeded:  # recording the experts takes time, so it has a start of its own
+            recording = [*options, "--enforce-eager", "--enable-prefix-caching", "--enable-return-routed-experts"]
+            routed = start("routing", "tetrad", args.out, options=recording, loads=[], **job)
+            count = next(filter(None, map(settings.get, ("n_routed_experts", "num_experts", "num_local_experts"))))
+            check_routing(routed["experts"], count)
+        sides = {side: start(side, side, args.out, options=options, loads=loads, **job) for side in args.sides}
+    report(sides, loads)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""vLLM's load format "seeded": a checkpoint's tensors, made up on the device from their names, for a config alone.
+
+They pass through the model's own loader, so that every kernel gets the same values.
+"""
+
+import json
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+import transformers
+from torch import Tensor
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+GROUP = 32
+_INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": GROUP, "symmetric": True}
+_ONLY_EXPERTS = [r"re:^(?!.*\.mlp\.experts\b).*"]  # what is ignored
+_INT4_DEVIATION, _FP4_DEVIATION = 4.6, 2.9  # of uniform codes
+_GAIN = 0.5  # of each matrix. It keeps a token's own embedding in the lead, so that tokens go to different experts.
+
+
+def write_folder(config_file: Path, folder: Path) -> None:
+    """The config, with gpt-oss's experts in MXFP4 and any other's in INT4; and a tokenizer with a word for each id."""
+    config = json.loads(config_file.read_text(encoding="utf-8")) | {"dtype": "bfloat16", "tie_word_embeddings": False}
+    config["quantization_config"] = {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": _INT4}},
+        "ignore": _ONLY_EXPERTS,
+    }
+    if config["model_type"] == "gpt_oss":
+        config["quantization_config"] = {"quant_method": "mxfp4"}
+    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(config["vocab_size"])}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.TokenizersBackend(tokenizer_object=words).save_pretrained(folder)
+
+
+@register_model_loader("seeded")
+class SeededLoader(DummyModelLoader):
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        model.load_weights(_tensors(model_config.model, next(model.parameters()).device))
+
+
+def _tensors(folder: str, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    config = transformers.AutoConfig.from_pretrained(folder)
+    del config.quantization_config
+    with torch.device("meta"):
+        shapes = transformers.AutoModelForCausalLM.from_config(config).state_dict()
+    for name, tensor in shapes.items():
+        source = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+        if tensor.ndim == 3:
+            stack = _mxfp4_stack if config.model_type == "gpt_oss" else _int4_experts
+            yield from stack(name, tensor.shape, source)
+        elif "norm" in name:
+            yield name, torch.ones(tensor.shape, device=device)
+        else:
+            deviation = 1.0 if "embed" in name else _GAIN / tensor.shape[1] ** 0.5 if tensor.ndim == 2 else 0.01
+            yield name, torch.randn(tensor.shape, generator=source, device=device, dtype=torch.bfloat16) * deviation
+
+
+def _bytes(source: torch.Generator, *shape: int) -> Tensor:
+    return torch.randint(256, shape, generator=source, device=source.device, dtype=torch.uint8)
+
+
+def _int4_experts(name: str, shape: torch.Size, source: torch.Generator) -> Iterator[tuple[str, Tensor]]:
+    """From a stack [E, N, K]. Scales of either sign cancel the codes' mean, which is not zero."""
+    prefix, _, stack = name.rpartition(".")
+    projections = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
+    n, k = shape[1] // len(projections), shape[2]
+    for expert in range(shape[0]):
+        for projection in projections:
+            own, signs = f"{prefix}.{expert}.{projection}", (_bytes(source, n, k // GROUP) & 2).bfloat16() - 1
+            yield f"{own}.weight_packed", _bytes(source, n, k // 2).view(torch.int32)
+            yield f"{own}.weight_scale", signs * (_GAIN / _INT4_DEVIATION / k**0.5)
+            yield f"{own}.weight_shape", torch.tensor([n, k])
+
+
+def _mxfp4_stack(name: str, shape: torch.Size, source: torch.Generator) -> Iterator[tuple[str, Tensor]]:
+    """From a stack [E, K, N]."""
+    experts, k, n = shape
+    exponent = 127 + int(torch.tensor(_GAIN / _FP4_DEVIATION / k**0.5).log2().round())
+    yield f"{name}_blocks", _bytes(source, experts, n, k // GROUP, GROUP // 2)
+    yield f"{name}_scales", torch.full((experts, n, k // GROUP), exponent, dtype=torch.uint8, device=source.device)
