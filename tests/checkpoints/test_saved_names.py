@@ -1,5 +1,7 @@
 """Models whose files have names of their own, as transformers saves them."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -82,3 +84,19 @@ def test_the_others_are_refused_for_their_cause(tmp_path, model_type, name, caus
     writers.save(tmp_path, {"model_type": model_type}, {name: samples.rows(32, 32)})
     with pytest.raises(ValueError, match=f"{model_type}.*{cause}"):
         tetrad.load_experts(tmp_path, 1, quantize="int4")
+
+
+@pytest.mark.filterwarnings("ignore:.*adds a bias to the sum")
+def test_inkling_in_nvfp4(tmp_path):
+    """By the names that vLLM's loader takes."""
+    stacks = {"w13": samples.weight(5, 320, 64, scheme="nvfp4"), "w2": samples.weight(5, 64, 160, scheme="nvfp4")}
+    tensors = {}
+    for name, w in stacks.items():
+        own = {"": w.codes, ".scale": w.scales, ".scale2": w.global_scale, ".input_amax": torch.ones(1)}
+        tensors |= {f"model.llm.layers.1.mlp.experts.{name}_weight{suffix}": each for suffix, each in own.items()}
+    config = {"model_type": "inkling_mm_model", "text_config": {"model_type": "inkling_text", "hidden_act": "silu"}}
+    both = stacks["w13"]
+    gate, up = (replace(both, codes=both.codes[:, i::2], scales=both.scales[:, i::2]) for i in (0, 1))
+    expected = oracle.layer(INPUTS[0], (gate, up, stacks["w2"]), *INPUTS[1:])
+    experts = tetrad.load_experts(writers.save(tmp_path, config, tensors), 1, device="cpu")
+    assert_rows(experts(*INPUTS), expected, LAYER_TOLERANCE)

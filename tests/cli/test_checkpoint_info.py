@@ -60,7 +60,7 @@ def test_alike_layers_are_listed_once(tmp_path, capsys):
         ("gptq_mixtral", {"desc_act": True}, [], "their groups are shuffled"),
         ("gptq_mixtral", {"sym": False}, [], "they are asymmetric GPTQ"),
         ("gptq_mixtral", {}, ["--tp", 3], "a rank's sizes (256, 85) cut through groups"),
-        ("mxfp4_gpt_oss", {"quant_method": "quark"}, [], "Tetrad does not take the quantization quark"),
+        ("mxfp4_gpt_oss", {"quant_method": "fp8"}, [], "Tetrad does not take the quantization fp8"),
     ],
 )
 def test_why_engines_keep_their_kernels(tmp_path, capsys, name, settings, options, reason):

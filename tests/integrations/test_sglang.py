@@ -47,7 +47,7 @@ def test_a_mistyped_switch_stops_the_server(monkeypatch):
         tetrad_sglang.register()
 
 
-@pytest.mark.parametrize("format", sorted(FORMATS.keys() - {"auto_round_mxfp4"}))  # which SGLang does not load
+@pytest.mark.parametrize("format", sorted(FORMATS.keys() - {"auto_round_mxfp4", "quark"}))  # vLLM's alone
 def test_one_rank(one, format):
     one("layers.check", format)
 

@@ -18,7 +18,13 @@ from support import generation, in_vllm, writers
 FIVE = ["int4", "gpt_oss", "modelopt", "gptq", "awq"]
 OTHERS = ["int4_zeros", "int4_channel", "ct_mxfp4", "ct_nvfp4", "mxfp4", "modelopt_mixed", "gptq_v2_channel"]
 OTHERS += ["int8_zeros", "gptq_int8"]
-ONE_RANK_ONLY = ["auto_round", "auto_round_awq", "auto_round_mxfp4", "wna16"]  # other names for the same tensors
+ONE_RANK_ONLY = [
+    "auto_round",
+    "auto_round_awq",
+    "auto_round_mxfp4",
+    "wna16",
+    "quark",
+]  # other names for the same tensors
 MODELS = ["qwen3", "gpt_oss"]
 
 
@@ -288,6 +294,15 @@ def test_the_engine_serves_what_tetrad_saved(tmp_path_factory, tmp_path, stock):
 def test_the_engine_generates_on_a_gpu(tmp_path_factory, tmp_path, model, options):
     with _ranks(1, tmp_path_factory, gpu=True) as rank:
         _assert_generates(rank, tmp_path, model, attention_backend="TRITON_ATTN", **options)
+
+
+@pytest.mark.parametrize("format, input_format", [("int4", "fp8"), ("gpt_oss", "fp8"), ("modelopt", "nvfp4")])
+def test_quantized_activations(one, format, input_format):
+    one("layers.check_input_format", format, input_format)
+
+
+def test_an_input_format_that_cannot_be_honoured(one):
+    one("layers.check_input_format_is_refused")
 
 
 def test_the_engine_benchmark_judges_its_sides(one):

@@ -18,6 +18,17 @@ def _auto_round(packing, writer, **settings):
     return "inc", {"bits": 4, "group_size": 128, "packing_format": f"auto_round:{packing}"} | settings, writer
 
 
+def _plain_mxfp4(w, expert):
+    return {"weight": w.codes[expert], "weight_scale": w.scales[expert]}
+
+
+_MX = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0", "is_dynamic": False}
+_QUARK = {"global_quant_config": {"weight": _MX, "input_tensors": _MX | {"is_dynamic": True}}, "exclude": []}
+_QUARK |= {
+    "layer_quant_config": {},
+    "layer_type_quant_config": {},
+    "export": {"kv_cache_group": [], "pack_method": "reorder"},
+}
 _MIXED = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"moe.experts": {"quant_algo": "NVFP4"}}}
 # The scheme, vLLM's name for the quantization, its settings, and how the checkpoint is written.
 FORMATS = {
@@ -29,7 +40,7 @@ FORMATS = {
     "ct_mxfp4": ("mxfp4", *_compressed("float", "group", 32)),
     "ct_nvfp4": ("nvfp4", *_compressed("float", "tensor_group", 16, inputs=True)),
     "gpt_oss": ("mxfp4", "gpt_oss_mxfp4", {}, None),
-    "mxfp4": ("mxfp4", "mxfp4", {}, lambda w, e: {"weight": w.codes[e], "weight_scale": w.scales[e]}),
+    "mxfp4": ("mxfp4", "mxfp4", {}, _plain_mxfp4),
     "modelopt": ("nvfp4", "modelopt_fp4", {"quant_algo": "NVFP4"}, writers.modelopt),
     "modelopt_mixed": ("nvfp4", "modelopt_mixed", _MIXED, writers.modelopt),
     "modelopt_w4a16": ("nvfp4", "modelopt_fp4", {"quant_algo": "W4A16_NVFP4"}, writers.modelopt),
@@ -39,6 +50,7 @@ FORMATS = {
         "mxfp4",
         *_auto_round("llm_compressor", writers.compressed_tensors, data_type="mx_fp", group_size=32),
     ),
+    "quark": ("mxfp4", "quark", _QUARK, _plain_mxfp4),
     "wna16": ("int4_g128_fp16", "moe_wna16", _gptq(128)[1] | {"quant_method": "gptq"}, writers.gptq_v1),
     "gptq": ("int4_g128_fp16", *_gptq(128)),
     "gptq_v2_channel": ("int4_row_fp16", *_gptq(-1, writers.gptq_v2)),

@@ -226,6 +226,27 @@ def check_weights_on_the_input():
         model.assert_right(model(x, ids, weights), x * weights.to(x.dtype), ids, torch.ones_like(weights))
 
 
+def check_input_format(format, input_format):
+    """The tests of `Experts` hold its quantized activations to float64."""
+    with engine() as config, mock.patch.dict(os.environ, TETRAD_INPUT_FORMAT=input_format), logged() as lines:
+        model = Model(config, format, sizes=(4, 384, 128))
+        memory = next(model.layer.parameters()).data_ptr()
+        inputs = model.load().inputs()
+        experts = tetrad.Experts(*model.weights, input_format=input_format, **model.formula | model.biases)
+        oracle.assert_same_bits(model(*inputs), experts(*inputs))
+        assert f"{input_format} activations" in lines[0] and model.layer.w13_weight.data_ptr() == memory
+
+
+def check_input_format_is_refused():
+    for value, message in ("nvfp4", "needs nvfp4 weights.*TETRAD_INPUT_FORMAT"), ("fp6", "TETRAD_INPUT_FORMAT must be"):
+        with (
+            engine() as config,
+            mock.patch.dict(os.environ, TETRAD_INPUT_FORMAT=value),
+            pytest.raises(ValueError, match=message),
+        ):
+            Model(config, "int4")
+
+
 def check_batch_invariance():
     with engine() as config, mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT="1"), logged() as lines:
         model = Model(config, "int4", sizes=(4, 2048, 256)).load()

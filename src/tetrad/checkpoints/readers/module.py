@@ -12,6 +12,7 @@ from tetrad.checkpoints.storage.checkpoint import REMEMBERED_CHECKPOINTS, Checkp
 
 RUNS = "Tetrad runs INT4, INT8, MXFP4 and NVFP4: use such a copy of the model, or an unquantized one with quantize="
 DAMAGED = "fetch the checkpoint again, or quantize the model again"
+_AFTER_THE_WEIGHT = {"weight_scale": "scale", "weight_scale_2": "scale2"}  # Inkling's names for ModelOpt's tensors
 
 
 class Settings(dict[str, Any]):
@@ -70,6 +71,8 @@ class Module:
         spellings = [f"{self.prefix}.{suffix}", f"{self.prefix}_{suffix}"]
         if suffix == "weight":
             spellings.append(self.prefix)
+        elif suffix in _AFTER_THE_WEIGHT:
+            spellings.append(f"{self.prefix}_weight.{_AFTER_THE_WEIGHT[suffix]}")
         names = self.checkpoint.contents.names
         if self.is_packed_parameter:
             return f"{self.prefix}_{suffix.removeprefix('weight_')}"

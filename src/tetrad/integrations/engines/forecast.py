@@ -35,6 +35,8 @@ def _source(engine: str, settings: Settings, experts: Experts) -> Source:
         method = "compressed-tensors" if scheme.format is MXFP4 else "awq" if "awq" in packing else "gptq"
     if not settings and scheme.format is NVFP4:  # older exports keep their settings in hf_quant_config.json
         method = "modelopt"
+    if method == "quark" and engine == "vLLM" and not layer.down.has_bias:
+        method = "mxfp4"
     if (writer := _WRITERS.get(method)) is None:
         raise UnsupportedError(f"Tetrad does not take the quantization {method}")
     groups = [each for each in (settings.get("config_groups") or {}).values() if isinstance(each, dict)]

@@ -1,13 +1,16 @@
 """The parameters of an engine's expert layer, from their creation to their packing. Its two GEMMs are w13 and w2."""
 
 import math
+import os
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tetrad.api.layer_weights import PackedLayer, pack_layer
+from tetrad.formats import catalog, inputs
 from tetrad.formats.base import WHOLE_ROW
+from tetrad.formats.inputs import InputKind
 from tetrad.integrations.engines import memory, sources
 from tetrad.integrations.engines.sources import GPT_OSS, ParameterSpec, Source
 from tetrad.packing.layout import Layout
@@ -15,6 +18,14 @@ from tetrad.specs.activations import Activation
 from tetrad.specs.sizes import round_up
 
 ByRole = dict[str, Any]  # parameters, with the attributes that engines put on them
+
+
+def input_kind() -> InputKind:
+    """What the user asks the plugins to make of activations."""
+    name = os.environ.get("TETRAD_INPUT_FORMAT", "").strip().lower()
+    if name and name not in inputs.NAMES:
+        raise ValueError(f"TETRAD_INPUT_FORMAT must be empty or one of {', '.join(inputs.NAMES)}, got {name!r}")
+    return inputs.kind_named(name or None)
 
 
 class LayerParameters:
@@ -29,12 +40,14 @@ class LayerParameters:
         if source.scheme.group != WHOLE_ROW:
             group = math.gcd(source.scheme.group, max(source.scheme.format.group_sizes))
             self._sources = {"w13": source.in_groups_of(group), "w2": source.in_groups_of(math.gcd(group, self.share))}
-        self.scheme = self._sources["w2"].scheme
+        self._input_kind = input_kind()
+        catalog.check_meets(self._input_kind, source.scheme.format, "with TETRAD_INPUT_FORMAT set, the checkpoint")
+        self.scheme = self._input_kind.fastest_order(self._sources["w2"].scheme)
         self.names: dict[str, dict[str, str]] = {}  # by GEMM and role
         self._hidden = 0
 
     def describe(self) -> str:
-        activations = str(self._dtype).removeprefix("torch.")
+        activations = self._input_kind.name or str(self._dtype).removeprefix("torch.")
         return f"{self.source.writer} checkpoint, format {self.scheme.name}, {activations} activations"
 
     def create(self, layer: nn.Module, experts: int, hidden: int) -> dict[str, ByRole]:
@@ -65,7 +78,9 @@ class LayerParameters:
         gate_up, down = ({role: each.data for role, each in own.items()} for own in self.of(layer).values())
         try:
             weights = sources.read_layer(self.source, gate_up, down, self._hidden, self.share, self._gated)
-            return pack_layer(weights, activation, dtype=self._dtype, batch_invariant=batch_invariant)
+            return pack_layer(
+                weights, activation, input_kind=self._input_kind, dtype=self._dtype, batch_invariant=batch_invariant
+            )
         except ValueError as error:
             raise ValueError(f"Tetrad cannot load {layer.layer_name}: {error}") from error
 

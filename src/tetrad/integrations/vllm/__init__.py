@@ -26,17 +26,18 @@ def install(switch: str) -> None:
     from vllm import envs
     from vllm.model_executor.layers.quantization import register_quantization_config
 
+    from tetrad.integrations.engines.parameters import input_kind
     from tetrad.integrations.vllm import takeover
     from tetrad.integrations.vllm.configs import CONFIGS
 
     # vLLM's compiled graphs hold the kernel's padding, and their cache is keyed by these variables.
-    envs.environment_variables["TETRAD_VLLM"] = lambda: f"{VERSION} {switch}"
+    envs.environment_variables["TETRAD_VLLM"] = lambda: f"{VERSION} {switch} {input_kind().name}"
     takeover.Takeover.yields_to_native = switch == "auto"
     takeover.watch_other_configs()
     for name, config in CONFIGS.items():
         register_quantization_config(name)(config)
     logger.warning_once(  # vLLM has not set up its logging yet, and would drop anything milder
-        "Tetrad %s is on for the routed experts of compressed-tensors, MXFP4, ModelOpt NVFP4, GPTQ, AWQ and "
-        "AutoRound checkpoints. An expert layer that keeps its stock kernel gets a warning.",
+        "Tetrad %s is on for the routed experts of compressed-tensors, MXFP4, ModelOpt NVFP4, GPTQ, AWQ, "
+        "AutoRound and Quark checkpoints. An expert layer that keeps its stock kernel gets a warning.",
         VERSION,
     )

@@ -12,14 +12,15 @@ from vllm.model_executor.layers.quantization.inc import INCConfig
 from vllm.model_executor.layers.quantization.modelopt import ModelOptMixedPrecisionConfig, ModelOptNvFp4Config
 from vllm.model_executor.layers.quantization.moe_wna16 import MoeWNA16Config
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config, Mxfp4Config
+from vllm.model_executor.layers.quantization.quark.quark import QuarkConfig
 from vllm.model_executor.layers.quantization.utils import gptq_utils
-from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
+from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped, kMxfp4Static
 
 from tetrad.formats.base import Scheme
 from tetrad.formats.mxfp4 import MXFP4
 from tetrad.integrations.engines import settings
 from tetrad.integrations.engines.sources import COMPRESSED_TENSORS, GPT_OSS, PLAIN, Source
-from tetrad.integrations.engines.support import NOT_QUANTIZED, UnsupportedError
+from tetrad.integrations.engines.support import NOT_QUANTIZED, UnsupportedError, refuse_if
 from tetrad.integrations.vllm import versions
 from tetrad.integrations.vllm.takeover import Takeover
 
@@ -107,6 +108,18 @@ class TetradAutoRoundConfig(Takeover, INCConfig):
         return settings.awq(stated.bits, stated.group_size)
 
 
+class TetradQuarkConfig(Takeover, QuarkConfig):
+    def source(self, layer: Any, prefix: str) -> Source:
+        weights, inputs, _ = self.get_quant_method_target(prefix, type(layer))
+        refuse_if(
+            (weights is None, NOT_QUANTIZED),
+            (weights != kMxfp4Static, "they are not MXFP4, the one format of Quark's that Tetrad reads"),
+            (inputs is not None and inputs.scale.static, "their activations have fixed scales"),
+            (self._input_rotation_size(prefix) is not None, "their input is rotated"),
+        )
+        return Source(PLAIN, Scheme(MXFP4, 32))
+
+
 def _modelopt(config: Any, scale_encoding: str | None) -> Source:
     source = settings.modelopt(config, is_w4a4=config.quant_method != "W4A16_NVFP4")
     if scale_encoding is not None:
@@ -123,6 +136,7 @@ CONFIGS = {
     "modelopt_fp4": TetradModelOptConfig,
     "modelopt_mixed": TetradModelOptMixedConfig,
     "moe_wna16": TetradWna16Config,
+    "quark": TetradQuarkConfig,
     "inc": TetradAutoRoundConfig,
     **dict.fromkeys(["auto_gptq", "gptq", "gptq_marlin"], TetradGptqConfig),
     **dict.fromkeys(["auto_awq", "awq", "awq_marlin"], TetradAwqConfig),
