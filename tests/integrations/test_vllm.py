@@ -267,6 +267,14 @@ def test_the_engine_generates(tmp_path_factory):
         for model in MODELS:
             _assert_generates(rank, tmp_path_factory.mktemp(model), model, **options)
 
+        from support import tiny_models
+
+        tiny_models.qwen3()[0].bfloat16().save_pretrained(folder := tmp_path_factory.mktemp("plain"))
+        rounded = tiny_models.qwen3()[0]
+        for stack in (each for each in rounded.parameters() if each.ndim == 3):
+            stack.copy_(tetrad.quantize(stack.bfloat16(), "int4").dequantize(torch.float32))
+        _assert_serves(rank, folder, rounded, "TetradQuantizingMethod", quantize="int4", **options)
+
 
 @pytest.mark.parametrize("stock", [False, pytest.param(True, marks=pytest.mark.gpu)], ids=["tetrad", "stock"])
 def test_the_engine_serves_what_tetrad_saved(tmp_path_factory, tmp_path, stock):
@@ -299,6 +307,17 @@ def test_the_engine_generates_on_a_gpu(tmp_path_factory, tmp_path, model, option
 @pytest.mark.parametrize("format, input_format", [("int4", "fp8"), ("gpt_oss", "fp8"), ("modelopt", "nvfp4")])
 def test_quantized_activations(one, format, input_format):
     one("layers.check_input_format", format, input_format)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("format", ["int4", "mxfp4", "nvfp4"])
+def test_quantizing_as_it_loads(one, format, dtype):
+    one("layers.check_quantizing", format, dtype=dtype)
+
+
+@pytest.mark.parametrize("split", ["tp", "ep"])
+def test_quantizing_on_two_ranks(two, split):
+    two("layers.check_quantizing", "nvfp4", split)
 
 
 def test_an_input_format_that_cannot_be_honoured(one):

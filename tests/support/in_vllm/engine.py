@@ -1,6 +1,7 @@
 """The whole engine. vLLM's CUDA wheel lacks its CPU attention, so without a GPU plain PyTorch stands in for that."""
 
 import math
+import os
 
 import torch
 from vllm import LLM, ModelRegistry, SamplingParams, _cpu_ops
@@ -45,9 +46,10 @@ def _methods(model):
     return {type(each.quant_method).__name__ for each in model.modules() if isinstance(each, RoutedExperts)}
 
 
-def generate(folder, prompts, steps, **options):
+def generate(folder, prompts, steps, quantize="", **options):
     """The classes that ran the experts; for each prompt, its new tokens and each step's 20 best log-probabilities."""
     sizes = {"max_model_len": 64, "max_num_seqs": 8, "kv_cache_memory_bytes": 1 << 24, "gpu_memory_utilization": 0.1}
+    os.environ["TETRAD_QUANTIZE"] = quantize
     llm = LLM(folder, skip_tokenizer_init=True, **sizes, **options)
     sampling = SamplingParams(temperature=0, max_tokens=steps, logprobs=20, ignore_eos=True, detokenize=False)
     requests = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)

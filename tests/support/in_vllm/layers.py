@@ -88,7 +88,7 @@ class Model(torch.nn.Module):
         super().__init__()
         self.scheme, name, defaults, self.writer = FORMATS[format]
         self.config, self.sizes, self.top_k, self.dtype = config, sizes, top_k, dtype
-        quant_config = get_quantization_config(name).from_config(defaults | (settings or {}))
+        quant_config = name and get_quantization_config(name).from_config(defaults | (settings or {}))
         self.formula = {}
         if format == "gpt_oss":
             from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
@@ -245,6 +245,26 @@ def check_input_format_is_refused():
             pytest.raises(ValueError, match=message),
         ):
             Model(config, "int4")
+
+
+def check_quantizing(format, split="tp", dtype=torch.bfloat16):
+    def plain(w, expert):
+        return {"weight": oracle.values(w, expert).to(dtype)}
+
+    with (
+        engine(split) as config,
+        mock.patch.dict(os.environ, TETRAD_QUANTIZE=format),
+        mock.patch.dict(FORMATS, plain=("int4_g128", None, {}, plain)),
+    ):
+        model = Model(config, "plain", dtype=dtype).load()
+        model.weights = [tetrad.quantize(oracle.values(w, slice(None)).to(dtype), format) for w in model.weights]
+        model.check()
+        with pytest.raises(RuntimeError, match="cannot be reloaded"):
+            model.fill()
+        with pytest.raises(ValueError, match="TETRAD_QUANTIZE is for a model in 16 bits"):
+            Model(config, "int4")
+        with pytest.raises(ValueError, match=r"TETRAD_QUANTIZE cannot apply .* cut through groups"):
+            Model(config, "plain", sizes=(4, 264, 256))
 
 
 def check_batch_invariance():

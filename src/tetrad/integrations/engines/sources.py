@@ -19,6 +19,7 @@ AWQ = "AWQ"
 MODELOPT = "ModelOpt"
 GPT_OSS = "gpt-oss"
 PLAIN = "mxfp4"
+ROUNDED = "16-bit"  # by the plugin, as it loads
 
 # By the codes' bits: GPTQ's two versions, and padding
 _SYMMETRIC_WORDS = {4: (0x77777777, 0x88888888 - (1 << 32), 0), 8: (0x7F7F7F7F, 0x80808080 - (1 << 32), 0)}

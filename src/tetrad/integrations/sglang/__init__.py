@@ -6,6 +6,7 @@
 
 import functools
 import logging
+import os
 from typing import Any
 
 from tetrad.specs.version import VERSION
@@ -18,6 +19,8 @@ def install(switch: str) -> None:
     """`switch` is TETRAD_SGLANG's value: "auto", "1" or "force"."""
     import sglang
 
+    if os.environ.get("TETRAD_QUANTIZE"):
+        raise ValueError("TETRAD_QUANTIZE is for vLLM; for SGLang, save a copy with `tetrad quantize`")
     if not sglang.__version__.startswith(f"{TESTED}."):
         problem = f"Tetrad {VERSION} is tested with SGLang {TESTED}, and this is {sglang.__version__}"
         if switch != "force":

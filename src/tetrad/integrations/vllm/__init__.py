@@ -3,9 +3,12 @@
 `configs` reads what a layer holds, `takeover` decides who gets it, `method` loads and packs it, and `kernels` runs it.
 """
 
+import os
+
 from tetrad.specs.version import VERSION
 
 TESTED = "0.34", "0.35"
+_SETTINGS = "TETRAD_VLLM", "TETRAD_INPUT_FORMAT", "TETRAD_QUANTIZE"
 
 
 def install(switch: str) -> None:
@@ -26,12 +29,13 @@ def install(switch: str) -> None:
     from vllm import envs
     from vllm.model_executor.layers.quantization import register_quantization_config
 
-    from tetrad.integrations.engines.parameters import input_kind
     from tetrad.integrations.vllm import takeover
     from tetrad.integrations.vllm.configs import CONFIGS
 
     # vLLM's compiled graphs hold the kernel's padding, and their cache is keyed by these variables.
-    envs.environment_variables["TETRAD_VLLM"] = lambda: f"{VERSION} {switch} {input_kind().name}"
+    envs.environment_variables["TETRAD_VLLM"] = lambda: " ".join(
+        [VERSION, *(os.getenv(name, "") for name in _SETTINGS)]
+    )
     takeover.Takeover.yields_to_native = switch == "auto"
     takeover.watch_other_configs()
     for name, config in CONFIGS.items():

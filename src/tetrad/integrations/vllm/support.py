@@ -19,7 +19,8 @@ def check(layer: Any, source: Source) -> None:
     known = ["RoutedExperts", "TransformersRoutedExperts"]
     if source.writer == GPT_OSS:
         known.append("GptOssRoutedExperts")
-    requantized = layer.quant_config.online_quantization_config and layer.expert_map_manager.num_fused_shared_experts
+    is_online = layer.quant_config is not None and layer.quant_config.online_quantization_config
+    requantized = is_online and layer.expert_map_manager.num_fused_shared_experts
     support.refuse_if(
         (moe.moe_backend != "auto", f"--moe-backend asks for {moe.moe_backend}"),
         (lora and lora.fully_sharded_loras, "--fully-sharded-loras needs a collective within each adapter"),

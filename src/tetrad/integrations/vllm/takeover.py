@@ -10,7 +10,7 @@ from vllm.model_executor.layers.linear import LinearBase
 
 from tetrad.integrations.engines.sources import MODELOPT, Source
 from tetrad.integrations.engines.support import NOT_QUANTIZED, UnsupportedError, backend_on
-from tetrad.integrations.vllm import native, support
+from tetrad.integrations.vllm import native, quantizing, support
 from tetrad.integrations.vllm.method import TetradMethod, TetradModelOptMethod
 from tetrad.specs.chips import Target
 
@@ -59,6 +59,8 @@ def watch_other_configs() -> None:
     choose = RoutedExperts._get_quant_method
 
     def warn_and_choose(layer: Any, prefix: str, quant_config: Any, moe_config: Any) -> Any:
+        if source := quantizing.source_asked_for(moe_config.in_dtype):
+            return _quantizing_method(layer, quant_config, source)
         if quant_config is None:
             _warn_of_stock(NOT_QUANTIZED)
         elif not isinstance(quant_config, Takeover):
@@ -66,6 +68,22 @@ def watch_other_configs() -> None:
         return choose(layer, prefix, quant_config, moe_config)
 
     RoutedExperts._get_quant_method = warn_and_choose
+
+
+def _quantizing_method(layer: Any, quant_config: Any, source: Source) -> TetradMethod:
+    """It was asked for by name, so it never yields."""
+    if quant_config is not None:
+        raise ValueError(f"TETRAD_QUANTIZE is for a model in 16 bits, but this one is {quant_config.get_name()}")
+    try:
+        backend = backend_on(Target.of(torch.device(layer.moe_config.device)))
+        support.check(layer, source)
+    except UnsupportedError as reason:
+        raise ValueError(
+            f"TETRAD_QUANTIZE cannot apply to the experts of {layer.layer_name}, because {reason}"
+        ) from None
+    method = quantizing.TetradQuantizingMethod(layer.moe_config, source)
+    _logger.info_once("Tetrad: routed experts (%s) run on its %s.", method.describe(), backend)
+    return method
 
 
 def _warn_of_stock(reason: str) -> None:
