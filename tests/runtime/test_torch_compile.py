@@ -5,6 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tetrad
+from tetrad.formats.catalog import SCHEMES
 
 from support import samples
 from support.oracle import assert_same_bits
@@ -64,6 +65,16 @@ def test_every_operation_in_one_graph(real_device, compiler, scheme, dtype):
         for got, want in zip(results, run(*arguments(tokens)), strict=True):
             assert_same_bits(got, want)
         assert_same_bits(given[-1], results[-1])
+
+
+def test_every_scheme_has_its_name_under_dynamic_shapes():
+    @torch.compile(fullgraph=True, dynamic=True, backend="eager")
+    def named(x, scheme):
+        return x + 1, scheme.name
+
+    for name, scheme in SCHEMES.items():
+        torch.compiler.reset()
+        assert named(torch.zeros(2), scheme)[1] == name
 
 
 def test_opcheck(real_device):

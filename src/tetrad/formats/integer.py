@@ -30,11 +30,10 @@ class Integer(Format):
         return [Scheme(self, *kind) for kind in kinds]
 
     def scheme_name(self, scheme: Scheme) -> str:
-        sizes = type(self).group_sizes
-        if len(sizes) == 1:
+        if len(self.group_sizes) == 1:
             return self.name
-        # torch.compile may make the group symbolic. It can compare that, but not format it.
-        group = next((f"g{size}" for size in sizes if size == scheme.group), "row")
+        # torch.compile may make any attribute's number symbolic. It can compare that, but formats only a literal.
+        group = next((f"g{size}" for size in (16, 32, 64, 128) if size == scheme.group), "row")
         return f"{self.name}_{group}{'_zeros' if scheme.zeros else ''}{'_fp16' if scheme.fp16_scales else ''}"
 
     def code_values(self, codes: Tensor, zeros: Tensor | None, dtype: torch.dtype) -> Tensor:
