@@ -14,6 +14,7 @@ from tetrad.checkpoints.storage.safetensors_files import Safetensors
 from tetrad.checkpoints.survey import survey
 
 from support import samples, tiny_models, writers
+from support.engine_formats import FORMATS
 from support.hub import REPOSITORY
 
 DATA = Path(__file__).parents[1] / "data/checkpoints"
@@ -54,22 +55,30 @@ def test_alike_layers_are_listed_once(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    "name, settings, options, reason",
+    "name, settings, reason",
     [
-        ("gguf_q4_0_qwen3", {}, [], "the plugin does not take GGUF"),
-        ("gptq_mixtral", {"desc_act": True}, [], "their groups are shuffled"),
-        ("gptq_mixtral", {"sym": False}, [], "they are asymmetric GPTQ"),
-        ("gptq_mixtral", {}, ["--tp", 3], "a rank's sizes (256, 85) cut through groups"),
-        ("mxfp4_gpt_oss", {"quant_method": "fp8"}, [], "Tetrad does not take the quantization fp8"),
+        ("gguf_q4_0_qwen3", {}, "the plugin does not take GGUF"),
+        ("gptq_mixtral", {"desc_act": True}, "their groups are shuffled"),
+        ("gptq_mixtral", {"sym": False}, "they are asymmetric GPTQ"),
+        ("mxfp4_gpt_oss", {"quant_method": "fp8"}, "Tetrad does not take the quantization fp8"),
     ],
 )
-def test_why_engines_keep_their_kernels(tmp_path, capsys, name, settings, options, reason):
+def test_why_engines_keep_their_kernels(tmp_path, capsys, name, settings, reason):
     folder = shutil.copytree(DATA / name, tmp_path / name)
     if settings:
         config = json.loads((folder / "config.json").read_text())
         config["quantization_config"] |= settings
         (folder / "config.json").write_text(json.dumps(config))
-    assert info(capsys, folder, *options).count(f"keeps its stock kernel, because {reason}") == 2
+    assert info(capsys, folder).count(f"keeps its stock kernel, because {reason}") == 2
+
+
+@pytest.mark.parametrize("scheme, tp", [("int4_g128+int8_row", 1), ("int4_g32", 2)])
+def test_engines_take_mixed_bits_and_narrow_shares(tmp_path, capsys, scheme, tp):
+    config, tensors = writers.checkpoint(samples.layer_weights(2, 256, 384 if tp == 1 else 96, scheme=scheme))
+    if "+" in scheme:
+        config["quantization_config"] |= FORMATS["int8_down"][2]
+    folder = writers.save(tmp_path, config, tensors)
+    assert info(capsys, folder, "--tp", tp).count("would hand them to Tetrad") == 2
 
 
 def test_layers_that_do_not_load(tmp_path, capsys):

@@ -11,10 +11,10 @@ import torch
 import tetrad_sglang
 
 from support import generation, in_sglang, writers
-from support.engine_formats import FORMATS
+from support.engine_formats import FORMATS, UNEVEN
 
 FIVE = ["int4", "gpt_oss", "modelopt", "gptq", "awq"]
-CUT_OTHERWISE = ["int4_zeros", "int4_channel", "gptq_v2_channel", "int8_zeros", "ct_nvfp4", "mxfp4"]
+CUT_OTHERWISE = ["int4_zeros", "int4_channel", "gptq_v2_channel", "int8_zeros", "ct_nvfp4", "mxfp4", "int8_down"]
 
 
 def _ranks(size, folders, gpu=False):
@@ -47,7 +47,9 @@ def test_a_mistyped_switch_stops_the_server(monkeypatch):
         tetrad_sglang.register()
 
 
-@pytest.mark.parametrize("format", sorted(FORMATS.keys() - {"auto_round_mxfp4", "quark"}))  # vLLM's alone
+@pytest.mark.parametrize(
+    "format", sorted(FORMATS.keys() - {"auto_round_mxfp4", "quark", "deepseek_v4"})
+)  # vLLM's alone
 def test_one_rank(one, format):
     one("layers.check", format)
 
@@ -62,7 +64,7 @@ def test_two_ranks(two, format, split):
     two("layers.check", format, split)
 
 
-@pytest.mark.parametrize("format, width", [("gpt_oss", 96), ("awq", 640), ("int4_zeros", 640)])
+@pytest.mark.parametrize("format, width", [("gpt_oss", 96), ("awq", 640), ("int4_zeros", 640), *UNEVEN])
 def test_shares_that_cut_groups(two, format, width):
     two("layers.check", format, sizes=(4, 256, width))
 
@@ -103,7 +105,7 @@ def test_deepep(one, format, low_latency):
     one("layers.check_deepep", format, low_latency)
 
 
-@pytest.mark.parametrize("format", FIVE)
+@pytest.mark.parametrize("format", [*FIVE, "int8_down", "finer_down"])
 def test_weight_updates(one, format):
     one("layers.check_updates", format)
 
@@ -137,9 +139,10 @@ def test_the_layer(one, name):
         ("int4", "activation (silu", {"gemm1_alpha": 1.7, "gemm1_clamp_limit": 7.0}),
         ("int4", "biases", {"with_bias": True}),
         ("int4", "float32", {"params_dtype": torch.float32}),
-        ("int4", "cut through groups", {"sizes": (4, 256, 80)}),
+        ("int4", "80 columns are no multiple of 32", {"sizes": (4, 256, 80)}),
         ("int4", "transform_config", {"settings": {"transform_config": {"config_groups": {"u": {}}}}}),
         ("int4", "does not quantize", {"settings": {"ignore": ["re:.*experts.*"]}}),
+        ("beside_fp8", "rounds an FP8 shared expert", {"num_fused_shared_experts": 1}),
         ("gptq", "shuffled", {"settings": {"desc_act": True}}),
         ("awq", "does not quantize", {"settings": {"modules_to_not_convert": ["experts"]}}),
         ("modelopt", "NVFP4_AWQ", {"settings": {"quant_algo": "NVFP4_AWQ"}}),

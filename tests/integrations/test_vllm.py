@@ -14,14 +14,16 @@ import torch
 import tetrad
 
 from support import generation, in_vllm, writers
+from support.engine_formats import UNEVEN
 
 FIVE = ["int4", "gpt_oss", "modelopt", "gptq", "awq"]
 OTHERS = ["int4_zeros", "int4_channel", "ct_mxfp4", "ct_nvfp4", "mxfp4", "modelopt_mixed", "gptq_v2_channel"]
-OTHERS += ["int8_zeros", "gptq_int8"]
+OTHERS += ["int8_zeros", "gptq_int8", "int8_down", "finer_down", "gptq_int8_down", "deepseek_v4"]
 ONE_RANK_ONLY = [
     "auto_round",
     "auto_round_awq",
     "auto_round_mxfp4",
+    "auto_round_int8_down",
     "wna16",
     "quark",
 ]  # other names for the same tensors
@@ -143,10 +145,12 @@ def _scheme(**weights):
         ("int4", "swigluoai", {"activation": "swigluoai"}),
         ("int4", "torch.float32", {"dtype": torch.float32}),
         ("int4", "top-k is 33", {"top_k": 33, "sizes": (64, 128, 128)}),
-        ("int4", "cut through groups", {"sizes": (4, 128, 176)}),
+        ("int4", "176 columns are no multiple of 32", {"sizes": (4, 128, 176)}),
         ("int4", "does not quantize", {"settings": {"ignore": ["re:.*experts.*"]}}),
         ("int4", "2 bits", {"settings": _scheme(num_bits=2)}),
         ("int4", "16 columns", {"settings": _scheme(group_size=16)}),
+        ("gptq", "gate and up have different", {"settings": {"dynamic": {"+:.*up_proj": {"bits": 8}}}}),
+        ("gptq", "does not quantize", {"settings": {"dynamic": {"-:.*down_proj": {}}}}),
         ("gptq", "3 bits", {"settings": {"dynamic": {"+:.*experts": {"bits": 3}}}}),
         ("gptq", "does not quantize", {"settings": {"dynamic": {"-:.*experts": {}}}}),
         ("awq", "does not quantize", {"settings": {"modules_to_not_convert": ["moe"]}}),
@@ -198,6 +202,24 @@ def test_damaged_weights_name_their_layer(one, format, suffix, value, message):
     one("layers.check_refuses", format, suffix, value, message)
 
 
+@pytest.mark.parametrize(
+    ("format", "scheme"),
+    [
+        ("int4", "int4_g128"),
+        ("int8_zeros", "int4_g128_zeros"),
+        ("gptq_int8", "int8_g128_fp16+int4_g128_fp16"),
+        ("int4_channel", "int4_row+int8_row"),
+    ],
+)
+def test_tensors_that_contradict_the_config(one, format, scheme):
+    one("layers.check_misstated", format, scheme)
+
+
+@pytest.mark.parametrize(("expert_dtype", "algorithm"), [("fp4", "NVFP4"), ("fp8", "")])
+def test_other_exports_of_deepseek_v4(one, expert_dtype, algorithm):
+    one("layers.check_deepseek", expert_dtype, algorithm)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="timing needs the GPU to itself")
 def test_as_fast_as_calling_experts_directly(tmp_path_factory):
@@ -219,6 +241,21 @@ def test_two_ranks(two, format, split):
 def test_a_rank_may_cut_a_group(two, format):
     two("layers.check", format, sizes=(4, 256, 640))
     two("layers.check_reloading", format, "layerwise", sizes=(4, 256, 640))
+
+
+@pytest.mark.parametrize(("format", "width"), UNEVEN)
+def test_a_share_may_have_any_width(two, format, width):
+    two("layers.check", format, sizes=(4, 256, width))
+
+
+@pytest.mark.parametrize("mode", ["direct", "layerwise"])
+def test_a_padded_share_reloads(two, mode):
+    two("layers.check_reloading", "int4", mode, sizes=(4, 256, 96), has_bias=True)
+
+
+def test_a_padded_share_is_quantized_as_it_loads_but_takes_no_adapters(two):
+    two("layers.check_quantizing", "nvfp4", sizes=(4, 256, 80))
+    two("layers.check_stays_stock", "int4", "LoRA is enabled, and", lora={"max_loras": 1}, sizes=(4, 256, 96))
 
 
 @pytest.mark.parametrize("mode", ["direct", "layerwise"])

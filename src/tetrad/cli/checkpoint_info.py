@@ -28,8 +28,8 @@ def print_layers(source: str, ep: int, tp: int) -> None:
         print(f"  {experts.count} experts, hidden {layer.hidden}, intermediate {experts.intermediate}")
         print(f"  format {layer_scheme_name(*layer.schemes)}, activation {_described(layer.activation)}")
         print(f"  on a rank: {layer.experts} experts of width {layer.intermediate}, {_size(_bytes(experts))} a layer")
-        for engine in forecast.EP_OPTIONS:
-            reason = forecast.refusal(engine, settings, is_gguf, experts, tp)
+        for engine in forecast.ENGINES:
+            reason = forecast.refusal(engine, settings, is_gguf, experts)
             print(
                 f"  {engine} {f'keeps its stock kernel, because {reason}' if reason else 'would hand them to Tetrad'}"
             )

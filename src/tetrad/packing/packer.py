@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tetrad.formats.base import WHOLE_ROW, Encoded, Scheme
+from tetrad.formats.base import WHOLE_ROW, Encoded, Format, Scheme
 from tetrad.formats.catalog import check_meets
 from tetrad.formats.inputs.base import InputKind
 from tetrad.formats.slices import Part, parts, stacked
@@ -34,18 +34,22 @@ def choose_scheme(projections: Sequence[Projection], input_kind: InputKind) -> S
     first, format = projections[0], format_of(projections[0].weight)
     check_meets(input_kind, format, first.name)
     weights = [each.weight for each in projections]
-    sizes = {w.group_size for w in weights}
-    group = math.gcd(max(format.group_sizes), *sizes)
-    if format.allows_whole_rows and all(w.scales.shape[-1] == 1 for w in weights):
-        if sizes != {group} or group not in format.group_sizes:
-            group = WHOLE_ROW
-    elif group not in format.group_sizes:
+    group = shared_group(format, [(w.group_size, w.shape[-1]) for w in weights])
+    if group != WHOLE_ROW and group not in format.group_sizes:
         found = ", ".join(f"{each.name} {each.weight.group_size}" for each in projections)
         unit = min(format.group_sizes)
         raise ValueError(f"the group sizes ({found}) must all be multiples of {unit}, or all whole rows")
     zeros = any(w.zeros is not None for w in weights)
     fp16_scales = first.weight.scales.dtype == torch.float16
     return input_kind.fastest_order(Scheme(format, group, zeros, fp16_scales))
+
+
+def shared_group(format: Format, matrices: Sequence[tuple[int, int]]) -> int:
+    """The largest group that serves them all. Each is given as its group size and its columns."""
+    sizes = {size for size, _ in matrices}
+    group = math.gcd(max(format.group_sizes), *sizes)
+    are_whole_rows = format.allows_whole_rows and all(size >= columns for size, columns in matrices)
+    return WHOLE_ROW if are_whole_rows and (sizes != {group} or group not in format.group_sizes) else group
 
 
 def layout_for(projections: Sequence[Projection], scheme: Scheme) -> Layout:

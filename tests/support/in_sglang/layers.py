@@ -70,6 +70,8 @@ class Model(torch.nn.Module):
         name = NAMES.get(name, name)
         stated = copy.deepcopy(DEFAULTS.get(name, {}) | defaults | (settings or {}))
         config = quantization.QUANTIZATION_METHODS[name].from_config(stated)
+        if format == "beside_fp8":
+            config.is_fp4_experts = True  # as SGLang's loader does
         self.sizes, self.top_k, self.formula, self.biases = sizes, top_k, {}, {}
         if format == "gpt_oss":
             options, self.formula = GPT_OSS | options, {"activation": "gpt_oss_swiglu"}
@@ -146,7 +148,7 @@ def check(format, split="tp", formula=None, **options):
     with engine(split), logged() as lines:
         Model(format, **options)
         model = Model(format, **options).load()
-        assert len(lines) == 1 and re.search(r"format \w+, .* run on its (pytorch|wgmma) backend", lines[0]), lines
+        assert len(lines) == 1 and re.search(r"format [\w+]+, .* run on its (pytorch|wgmma) backend", lines[0]), lines
         model.check(**formula or {})
 
 

@@ -30,6 +30,7 @@ from vllm.v1.worker import workspace
 import tetrad
 import tetrad_vllm
 from tetrad.bench import timing
+from tetrad.formats.catalog import layer_scheme_name
 from tetrad.specs.chips import Target
 
 from support import oracle, samples, writers
@@ -189,9 +190,11 @@ def check(format, split="tp", formula=None, **options):
         Model(config, format, **options)
         model = Model(config, format, **options).load()
         assert len(lines) == 1, lines
-        assert all(re.search(r"format \w+, .* run on its (pytorch|wgmma) backend", line) for line in lines)
+        assert all(re.search(r"format [\w+]+, .* run on its (pytorch|wgmma) backend", line) for line in lines)
         assert model.layer.local_num_experts == model.sizes[0] // (WORLD if "ep" in split else 1)
         model.check(**formula or {})
+        packed = model.layer.quant_method.moe_quant_config.tetrad_runner.layer
+        assert f"format {layer_scheme_name(*packed.schemes)}," in lines[0]
 
 
 def check_ungated(format):
@@ -247,23 +250,25 @@ def check_input_format_is_refused():
             Model(config, "int4")
 
 
-def check_quantizing(format, split="tp", dtype=torch.bfloat16):
+def check_quantizing(format, split="tp", **options):
+    dtype = options.get("dtype", torch.bfloat16)
+
     def plain(w, expert):
         return {"weight": oracle.values(w, expert).to(dtype)}
 
     with (
         engine(split) as config,
         mock.patch.dict(os.environ, TETRAD_QUANTIZE=format),
-        mock.patch.dict(FORMATS, plain=("int4_g128", None, {}, plain)),
+        mock.patch.dict(FORMATS, plain=("int4_row", None, {}, plain)),
     ):
-        model = Model(config, "plain", dtype=dtype).load()
+        model = Model(config, "plain", **options).load()
         model.weights = [tetrad.quantize(oracle.values(w, slice(None)).to(dtype), format) for w in model.weights]
         model.check()
         with pytest.raises(RuntimeError, match="cannot be reloaded"):
             model.fill()
         with pytest.raises(ValueError, match="TETRAD_QUANTIZE is for a model in 16 bits"):
             Model(config, "int4")
-        with pytest.raises(ValueError, match=r"TETRAD_QUANTIZE cannot apply .* cut through groups"):
+        with pytest.raises(ValueError, match=r"TETRAD_QUANTIZE cannot apply .* 264 columns are no multiple"):
             Model(config, "plain", sizes=(4, 264, 256))
 
 
@@ -443,6 +448,31 @@ def check_offloading():
 def check_refuses(format, suffix, value, message):
     with engine() as config, pytest.raises(ValueError, match=f"Tetrad cannot load moe.experts: .*{message}"):
         Model(config, format).load(change=lambda tensors: tensors | {suffix: torch.full_like(tensors[suffix], value)})
+
+
+def check_misstated(format, scheme):
+    """The tensors are in another scheme than the config says."""
+    with engine() as config, pytest.raises(ValueError, match=r"cannot load moe\.experts: with the config's bits"):
+        model = Model(config, format)
+        model.scheme = scheme
+        model.fill()
+
+
+def check_deepseek(expert_dtype, algorithm):
+    """These two are in the model's config, beside the quantization's."""
+    _, name, stated, _ = FORMATS["deepseek_v4"]
+    with (
+        engine() as config,
+        logged() as lines,
+        mock.patch.multiple(get_quantization_config(name), expert_dtype=expert_dtype, moe_quant_algo=algorithm),
+        mock.patch.dict(FORMATS, exported=("nvfp4", name, stated, writers.modelopt)),
+        mock.patch(_RESOLVE, side_effect=StopIteration),
+    ):
+        if expert_dtype == "fp4":
+            return Model(config, "exported").load().check()
+        with pytest.raises(StopIteration):
+            Model(config, "deepseek_v4")
+        assert "stock kernel, because they are fp8" in lines[0]
 
 
 def time_beside_experts():

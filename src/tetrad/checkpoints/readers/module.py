@@ -21,6 +21,7 @@ class Settings(dict[str, Any]):
     def __init__(self, contents: Contents) -> None:
         for stated in *reversed(contents.side_configs.values()), setting(contents.config, "quantization_config"):
             self.update(stated if isinstance(stated, dict) else {})
+        self.model_type = str(contents.config.get("model_type"))
         self._values: defaultdict[str, dict[str, Any]] = defaultdict(dict)  # each once, under its repr
         self._collect(self)
 

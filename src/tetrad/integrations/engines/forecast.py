@@ -5,20 +5,19 @@ from tetrad.checkpoints.survey import Experts
 from tetrad.formats.mxfp4 import MXFP4
 from tetrad.formats.nvfp4 import NVFP4
 from tetrad.integrations.engines import support
-from tetrad.integrations.engines.settings import ASYMMETRIC_GPTQ, SHUFFLED
+from tetrad.integrations.engines.settings import ASYMMETRIC_GPTQ, SHUFFLED, of_layer
 from tetrad.integrations.engines.sources import AWQ, COMPRESSED_TENSORS, GPT_OSS, GPTQ, MODELOPT, PLAIN, Source
 from tetrad.integrations.engines.support import UnsupportedError
 
-EP_OPTIONS = {"vLLM": "--enable-expert-parallel", "SGLang": "--ep-size"}  # by engine
+ENGINES = "vLLM", "SGLang"
 _WRITERS = {"compressed-tensors": COMPRESSED_TENSORS, "gptq": GPTQ, "awq": AWQ, "modelopt": MODELOPT, "mxfp4": PLAIN}
 
 
-def refusal(engine: str, settings: Settings, is_gguf: bool, experts: Experts, tp: int) -> str | None:
+def refusal(engine: str, settings: Settings, is_gguf: bool, experts: Experts) -> str | None:
     """It ends the sentence "It keeps its stock kernel, because ..."."""
     try:
         support.refuse_if((is_gguf, "the plugin does not take GGUF"))
-        source, layer = _source(engine, settings, experts), experts.on_the_rank
-        support.check_sizes(source, layer.hidden, experts.intermediate, experts.intermediate // tp, EP_OPTIONS[engine])
+        support.check_sizes(_source(engine, settings, experts), experts.on_the_rank.hidden, experts.intermediate)
     except UnsupportedError as reason:
         return str(reason)
     return None
@@ -37,6 +36,10 @@ def _source(engine: str, settings: Settings, experts: Experts) -> Source:
         method = "modelopt"
     if method == "quark" and engine == "vLLM" and not layer.down.has_bias:
         method = "mxfp4"
+    if method == "fp8" and scheme.format in (MXFP4, NVFP4) and settings.model_type.startswith("deepseek_v4"):
+        if scheme.format is NVFP4 and engine == "SGLang":
+            raise UnsupportedError("the plugin does not take NVFP4 experts in an FP8 checkpoint")
+        method = "mxfp4" if scheme.format is MXFP4 else "modelopt"
     if (writer := _WRITERS.get(method)) is None:
         raise UnsupportedError(f"Tetrad does not take the quantization {method}")
     groups = [each for each in (settings.get("config_groups") or {}).values() if isinstance(each, dict)]
@@ -44,7 +47,6 @@ def _source(engine: str, settings: Settings, experts: Experts) -> Source:
         *map(str, settings.anywhere("actorder"))
     }
     support.refuse_if(
-        (scheme != layer.down.scheme, "their projections have different quantization schemes"),
         ((settings.get("transform_config") or {}).get("config_groups"), "the checkpoint has a transform_config"),
         (is_shuffled and scheme.group, SHUFFLED),
         (writer == GPTQ and scheme.zeros, ASYMMETRIC_GPTQ),
@@ -57,4 +59,4 @@ def _source(engine: str, settings: Settings, experts: Experts) -> Source:
     support.refuse_if(
         (engine == "SGLang" and layer.down.has_bias and not is_gpt_oss, "SGLang loads biases only for gpt-oss")
     )
-    return Source(GPT_OSS if is_gpt_oss else writer, scheme)
+    return of_layer([Source(GPT_OSS if is_gpt_oss else writer, own) for own in layer.schemes])

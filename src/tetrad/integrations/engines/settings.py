@@ -16,11 +16,20 @@ ASYMMETRIC_GPTQ = "they are asymmetric GPTQ, which the plugin does not load"
 SHUFFLED = "their groups are shuffled (actorder)"
 
 
-def compressed_tensors(schemes: list[Any], format: str, dtype: torch.dtype, transformed: bool) -> Source:
-    """`schemes` has the engine's entry for each projection. `format` is for one that names none."""
-    scheme, *others = schemes
-    if any(other != scheme for other in others):
-        raise UnsupportedError("their projections have different quantization schemes")
+def of_layer(projections: list[Source]) -> Source:
+    """From each projection's own, of which down's is the last."""
+    first, *others, down = projections
+    if any(other != first for other in others):
+        raise UnsupportedError("gate and up have different quantization schemes")
+    if down == first:
+        return first
+    if down.writer != first.writer or any(own.scheme.format not in BY_BITS.values() for own in (first, down)):
+        raise UnsupportedError("down has another quantization scheme than gate and up, and not both are integers")
+    return first._replace(down_scheme=down.scheme)
+
+
+def compressed_tensors(scheme: Any, format: str, dtype: torch.dtype, transformed: bool) -> Source:
+    """`scheme` is the engine's entry for a projection. `format` is for one that names none."""
     if scheme is None or (weights := scheme.get("weights")) is None:
         raise UnsupportedError(NOT_QUANTIZED)
     if transformed:
@@ -46,6 +55,16 @@ def gptq(bits: Any, group_size: Any, symmetric: Any) -> Source:
     if not symmetric:
         raise UnsupportedError(ASYMMETRIC_GPTQ)
     return Source(GPTQ, Scheme(_integer_format(bits), _group(group_size), fp16_scales=True))
+
+
+def gptq_by_rules(stated: dict[str, Any], of_projection: Any, of_layer: Any) -> Source:
+    """The rules are what `dynamic` says of the two names: False to exclude, other settings, or None."""
+    rule = of_layer if of_projection is None else of_projection
+    if rule is False:
+        raise UnsupportedError(NOT_QUANTIZED)
+    stated = stated | (rule or {})
+    refuse_if((stated.get("desc_act") and stated["group_size"] != -1, SHUFFLED))
+    return gptq(stated["bits"], stated["group_size"], stated["sym"])
 
 
 def awq(bits: Any, group_size: Any, zero_point: Any = True, version: Any = "gemm") -> Source:

@@ -1,5 +1,6 @@
 """The parameters that an engine's loaders fill for each kind of checkpoint, and the weights that they mean."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from tetrad.checkpoints.readers import compressed_tensors, gptq
 from tetrad.checkpoints.readers.matrices import word_bytes
 from tetrad.formats.base import WHOLE_ROW, Scheme
 from tetrad.formats.weight import QuantizedWeight
+from tetrad.specs.sizes import round_up
 
 # Writers, by the names that the log gives them
 COMPRESSED_TENSORS = "compressed-tensors"
@@ -19,8 +21,10 @@ AWQ = "AWQ"
 MODELOPT = "ModelOpt"
 GPT_OSS = "gpt-oss"
 PLAIN = "mxfp4"
+BESIDE_FP8 = "FP8 and FP4"  # SGLang gives its MXFP4 scales the names of FP8's
 ROUNDED = "16-bit"  # by the plugin, as it loads
 
+_CODES_IN_A_WORD = 8  # at most
 # By the codes' bits: GPTQ's two versions, and padding
 _SYMMETRIC_WORDS = {4: (0x77777777, 0x88888888 - (1 << 32), 0), 8: (0x7F7F7F7F, 0x80808080 - (1 << 32), 0)}
 
@@ -29,15 +33,36 @@ class Source(NamedTuple):
     """How a checkpoint holds a layer's experts."""
 
     writer: str
-    scheme: Scheme
+    scheme: Scheme  # of gate and up
     input_scales: bool = False
     asks_for_fp4_inputs: bool = False  # which an engine's own kernel may then use
+    down_scheme: Scheme | None = None  # if it is another
 
     @property
     def transposed(self) -> bool:
         return self.writer in (GPTQ, AWQ)
 
-    def in_groups_of(self, group: int) -> "Source":
+    @property
+    def gemms(self) -> tuple["Source", "Source"]:
+        """How it holds gate_up, and how down."""
+        first = self._replace(down_scheme=None)
+        return first, first._replace(scheme=self.down_scheme or self.scheme)
+
+    @property
+    def unit(self) -> int:
+        """The smallest number of features that both GEMMs' tensors can be cut by."""
+        grouped = [own.scheme.format for own in self.gemms if own.scheme.group != WHOLE_ROW]
+        return max([_CODES_IN_A_WORD, *(min(format.group_sizes) for format in grouped)])
+
+    def padded(self, share: int) -> int:
+        """A rank's share of the intermediate size, in whole units. The last ranks fill theirs up with zeros."""
+        return round_up(share, self.unit)
+
+    def cut_at(self, columns: int) -> "Source":
+        """In the largest groups that the kernels have, and that divide both its own and `columns`."""
+        if self.scheme.group == WHOLE_ROW:
+            return self
+        group = math.gcd(self.scheme.group, max(self.scheme.format.group_sizes), columns)
         return self._replace(scheme=self.scheme._replace(group=group))
 
 
@@ -63,9 +88,10 @@ def parameter_specs(source: Source, n: int, k: int, projections: int | None) -> 
         }
     in_words = scheme.format.default_zero is not None  # integer codes come as int32, beside their matrix's shape
     shape, dtype = ((n, k // in_a_word), torch.int32) if in_words else ((n, k // 2), torch.uint8)
+    scale_suffix = "weight_scale_inv" if source.writer == BESIDE_FP8 else "weight_scale"
     specs = {
         "codes": ParameterSpec("weight_packed" if compressed else "weight", shape, dtype, split),
-        "scales": ParameterSpec("weight_scale", (n, groups), scheme.scale_dtype, split),
+        "scales": ParameterSpec(scale_suffix, (n, groups), scheme.scale_dtype, split),
     }
     if in_words:
         specs["shape"] = ParameterSpec("weight_shape", (2,), torch.float32, "tensor")
@@ -93,9 +119,10 @@ def read_layer(
     first, second = slice(0, intermediate), slice(intermediate, 2 * intermediate)
     if source.writer == GPT_OSS:  # its gate and up alternate
         first, second = slice(0, None, 2), slice(1, None, 2)
-    gate = _read(source, gate_up, 0, first) if gated else None
-    up = _read(source, gate_up, 1, second) if gated else _read(source, gate_up, 0, first)
-    last = _read(source, down, 0, slice(0, hidden))
+    of_gate_up, of_down = source.gemms
+    gate = _read(of_gate_up, gate_up, 0, first) if gated else None
+    up = _read(of_gate_up, gate_up, 1, second) if gated else _read(of_gate_up, gate_up, 0, first)
+    last = _read(of_down, down, 0, slice(0, hidden))
     return LayerWeights(
         gate=None if gate is None else gate.weight,
         up=up.weight,

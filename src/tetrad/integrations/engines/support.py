@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from tetrad.formats.base import WHOLE_ROW
-from tetrad.integrations.engines.sources import GPT_OSS, Source
+from tetrad.integrations.engines.sources import Source
 from tetrad.runtime import choice, options
 from tetrad.specs.chips import Target
 from tetrad.specs.dtypes import SIXTEEN_BITS
@@ -41,15 +40,12 @@ def check_limits(dtype: torch.dtype, top_k: int, local_experts: int) -> None:
     )
 
 
-def check_sizes(source: Source, hidden: int, intermediate: int, share: int, ep_option: str) -> None:
-    """`share` is a rank's part of `intermediate`, and `ep_option` the engine's flag for expert parallelism."""
-    group = source.scheme.group
-    unit = 8 if group == WHOLE_ROW else source.scheme.format.group_sizes[0]
-    share = intermediate if source.writer == GPT_OSS else share  # its loaders deal out whole groups
-    refuse_if(
-        (group % unit, f"their groups have {group} columns, which is no multiple of {unit}"),
-        (
-            hidden % (group or unit) or intermediate % (group or unit) or share % unit,
-            f"a rank's sizes {hidden, share} cut through groups of {unit}; try {ep_option}",
-        ),
-    )
+def check_sizes(source: Source, hidden: int, intermediate: int) -> None:
+    """Of the whole layer. A rank's share may have any width."""
+    for own, columns in zip(source.gemms, (hidden, intermediate), strict=True):
+        group = own.scheme.group
+        refuse_if(
+            (group % own.unit, f"their groups have {group} columns, which is no multiple of {own.unit}"),
+            (columns % (group or own.unit), f"their {columns} columns are no multiple of {group or own.unit}"),
+        )
+    refuse_if((hidden % source.unit, f"their hidden size of {hidden} is no multiple of {source.unit}"))

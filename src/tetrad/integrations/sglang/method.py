@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from tetrad.api.layer import LayerRunner
 from tetrad.backends.operations import LayerTensors
-from tetrad.integrations.engines.parameters import LayerParameters, in_its_groups
+from tetrad.integrations.engines.parameters import EngineLayer, LayerParameters
 from tetrad.integrations.engines.sources import GPTQ, Source
 from tetrad.integrations.sglang import support
 from tetrad.integrations.sglang.updates import Updates
@@ -28,13 +28,16 @@ class TetradMethod(FusedMoEMethodBase):
         self._moe = layer.moe_runner_config
         self._activation = support.activation(self._moe, source)
         self._batch_invariant = get_exec().deterministic.enable_deterministic_inference
-        self._parameters = LayerParameters(
-            source,
-            layer.intermediate_size_per_partition,
+        planned = EngineLayer(
+            name=layer.layer_name,
+            hidden=layer.hidden_size,
+            share=layer.intermediate_size_per_partition,
+            ranks=layer.moe_tp_size,
             gated=self._moe.is_gated,
             dtype=layer.params_dtype,
             bias_suffix="weight_bias" if layer.with_bias else None,
         )
+        self._parameters = LayerParameters(source, planned)
         self._updates = Updates(layer.layer_name)
 
     def describe(self) -> str:
@@ -42,8 +45,10 @@ class TetradMethod(FusedMoEMethodBase):
 
     def create_weights(self, layer: Any, num_experts: int, hidden_size: int, *, weight_loader: Any, **_: Any) -> None:
         def load(param: Any, loaded_weight: Tensor, weight_name: str, shard_id: Any, expert_id: int | None) -> None:
+            if expert_id is not None:  # else the model has cut the stack itself
+                loaded_weight = param.intake.fitted(loaded_weight, f"expert {expert_id}'s {weight_name}")
             self._updates.before_write(param, shard_id, expert_id)
-            weight_loader(param, in_its_groups(param, loaded_weight), weight_name, shard_id, expert_id)
+            weight_loader(param, loaded_weight, weight_name, shard_id, expert_id)
 
         for gemm, parameters in self._parameters.create(layer, num_experts, hidden_size).items():
             for parameter in parameters.values():

@@ -24,6 +24,7 @@ def check(layer: Any, source: Source, arch: str, loads_whole_stacks: bool) -> No
     backend, all_to_all = moe_settings.get_moe_runner_backend().value, moe_settings.get_moe_a2a_backend().value
     is_deepep, dispatched = all_to_all == "deepep", options.moe.deepep_dispatcher_output_dtype
     is_scaled = moe.routed_scaling_factor not in (None, 1)
+    share = layer.intermediate_size_per_partition
     support.refuse_if(
         (
             backend not in _REPLACED_BACKENDS,
@@ -44,6 +45,10 @@ def check(layer: Any, source: Source, arch: str, loads_whole_stacks: bool) -> No
         ),
         (moe.no_combine or moe.no_combine_rows, "this model sums their results itself"),
         (loads_whole_stacks, "this model loads them in a way that suits only 16 bits"),
+        (
+            layer.use_presharded_weights and source.padded(share) != share,
+            f"the checkpoint is cut by rank, into {share} features that are no multiple of {source.unit}",
+        ),
         (layer.with_bias and source.writer != GPT_OSS, "SGLang loads biases only for gpt-oss"),
         (
             moe.apply_router_weight_on_input and (moe.top_k > 1 or is_deepep),
@@ -55,8 +60,7 @@ def check(layer: Any, source: Source, arch: str, loads_whole_stacks: bool) -> No
         ),
     )
     support.check_limits(layer.params_dtype, moe.top_k, layer.num_local_experts)
-    share = layer.intermediate_size_per_partition
-    support.check_sizes(source, layer.hidden_size, share * layer.moe_tp_size, share, ep_option="--ep-size")
+    support.check_sizes(source, layer.hidden_size, share * layer.moe_tp_size)
     activation(moe, source)
 
 

@@ -28,10 +28,11 @@ from tetrad.integrations.vllm.takeover import Takeover
 class TetradCompressedTensorsConfig(Takeover, CompressedTensorsConfig):
     def source(self, layer: Any, prefix: str) -> Source:
         self._add_fused_moe_to_target_scheme_map()
-        names = filter(None, (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name))
-        schemes = [self.get_scheme_dict(layer, f"{prefix}.0.{name}") for name in names]
+        schemes = [self.get_scheme_dict(layer, name) for name in _projection_names(layer, prefix)]
         transformed = self.transform_config is not None and bool(self.transform_config.config_groups)
-        return settings.compressed_tensors(schemes, self.quant_format, layer.params_dtype, transformed)
+        return settings.of_layer(
+            [settings.compressed_tensors(own, self.quant_format, layer.params_dtype, transformed) for own in schemes]
+        )
 
 
 class TetradMxfp4Config(Takeover, Mxfp4Config):
@@ -63,14 +64,14 @@ class TetradModelOptMixedConfig(Takeover, ModelOptMixedPrecisionConfig):
 
 class TetradGptqConfig(Takeover, AutoGPTQConfig):
     def source(self, layer: Any, prefix: str) -> Source:
-        listed = versions.lists_gptq_experts(prefix, self.modules_in_block_to_quantize)
-        if not listed or gptq_utils.get_dynamic_override(self, prefix) is False:
+        if not versions.lists_gptq_experts(prefix, self.modules_in_block_to_quantize):
             raise UnsupportedError(NOT_QUANTIZED)
-        return settings.gptq(
-            bits=gptq_utils.get_dynamic_override(self, prefix, "bits", self.weight_bits),
-            group_size=gptq_utils.get_dynamic_override(self, prefix, "group_size", self.group_size),
-            symmetric=gptq_utils.get_dynamic_override(self, prefix, "sym", self.is_sym),
-        )
+        return settings.of_layer([self._of_projection(name, prefix) for name in _projection_names(layer, prefix)])
+
+    def _of_projection(self, name: str, prefix: str) -> Source:
+        rules = [gptq_utils.get_dynamic_override(self, each) for each in (name, prefix)]
+        stated = {"bits": self.weight_bits, "group_size": self.group_size, "sym": self.is_sym}
+        return settings.gptq_by_rules(stated, *rules)
 
 
 class TetradAwqConfig(Takeover, AutoAWQConfig):
@@ -95,9 +96,16 @@ class TetradWna16Config(Takeover, MoeWNA16Config):
 
 class TetradAutoRoundConfig(Takeover, INCConfig):
     def source(self, layer: Any, prefix: str) -> Source:
-        stated, exceptions = self.config_parser.resolve(layer, prefix), self.extra_config or {}
-        own_entries = [exceptions[name] for name in (prefix, f"model.{prefix}") if name in exceptions]
-        if not stated.quantized or any(entry.get("bits", 16) >= 16 for entry in own_entries):
+        exceptions = self.extra_config or {}
+        if any(exceptions[name].get("bits", 16) >= 16 for name in (prefix, f"model.{prefix}") if name in exceptions):
+            raise UnsupportedError(NOT_QUANTIZED)
+        return settings.of_layer([self._of_projection(name, prefix) for name in _projection_names(layer, prefix)])
+
+    def _of_projection(self, name: str, prefix: str) -> Source:
+        stated = self.config_parser.resolve(None, name)
+        if (stated.bits, stated.group_size, stated.sym) == (self.weight_bits, self.group_size, self.sym):
+            stated = self.config_parser.resolve(None, prefix)  # an exception may name the whole layer
+        if not stated.quantized:
             raise UnsupportedError(NOT_QUANTIZED)
         if stated.is_mxfp4:
             return Source(COMPRESSED_TENSORS, Scheme(MXFP4, 32))
@@ -118,6 +126,12 @@ class TetradQuarkConfig(Takeover, QuarkConfig):
             (self._input_rotation_size(prefix) is not None, "their input is rotated"),
         )
         return Source(PLAIN, Scheme(MXFP4, 32))
+
+
+def _projection_names(layer: Any, prefix: str) -> list[str]:
+    """The first expert's, with down last. If another expert differs, its tensors are refused as they load."""
+    names = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
+    return [f"{prefix}.0.{name}" for name in names if name]
 
 
 def _modelopt(config: Any, scale_encoding: str | None) -> Source:

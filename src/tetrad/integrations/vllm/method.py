@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.model_executor.utils import move_parameter, set_weight_attrs
 
 from tetrad.integrations.engines import memory
-from tetrad.integrations.engines.parameters import LayerParameters, in_its_groups
+from tetrad.integrations.engines.parameters import EngineLayer, LayerParameters
 from tetrad.integrations.engines.sources import GPT_OSS, MODELOPT, Source
 from tetrad.integrations.vllm import kernels, support
 
@@ -19,19 +19,22 @@ from tetrad.integrations.vllm import kernels, support
 class TetradMethod(FusedMoEMethodBase):
     moe_kernel: Any
 
-    def __init__(self, moe: Any, source: Source) -> None:
-        super().__init__(moe)
+    def __init__(self, layer: Any, source: Source) -> None:
+        super().__init__(moe := layer.moe_config)
         self.source = source
         self.experts_cls = kernels.TetradBatchedExperts if moe.use_batched_activation_format else kernels.TetradExperts
         if source.writer == GPT_OSS:
             self.weight_dtype = "gpt_oss_mxfp4"  # that model's loader asks
-        self._parameters = LayerParameters(
-            source,
-            moe.intermediate_size_per_partition,
+        planned = EngineLayer(
+            name=layer.layer_name,
+            hidden=moe.hidden_dim,
+            share=moe.intermediate_size_per_partition,
+            ranks=moe.tp_size,
             gated=moe.w13_num_shards == 2,
             dtype=moe.in_dtype,
             bias_suffix="bias" if moe.has_bias else None,
         )
+        self._parameters = LayerParameters(source, planned)
 
     @property
     def supports_eplb(self) -> bool:
@@ -61,8 +64,8 @@ class TetradMethod(FusedMoEMethodBase):
                     own["dummy_weight_value"] = 1e-3 if self.source.writer == MODELOPT else 1e3
                 if role == "shape" and gemm == "w13":  # a layerwise reload counts values, and gets these twice
                     own["weight_loader_numel"] = parameter.numel() * self.moe.w13_num_shards
-                if parameter.group_repeats > 1:
-                    own["weight_loader"] = MethodType(_load_in_smaller_groups, layer)
+                if self.source.writer != GPT_OSS:
+                    own["weight_loader"] = MethodType(_fit_and_load, layer)
                 set_weight_attrs(parameter, attributes | own)
 
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -114,7 +117,7 @@ class TetradModelOptMethod(TetradMethod):
         return True
 
 
-def _load_in_smaller_groups(
+def _fit_and_load(
     layer: Any,
     param: Any,
     loaded_weight: Tensor,
@@ -123,8 +126,9 @@ def _load_in_smaller_groups(
     expert_id: int,
     return_success: bool = False,
 ) -> Any:
-    repeated = in_its_groups(param, loaded_weight)
-    return layer.weight_loader(param, repeated, weight_name, shard_id, expert_id, return_success)
+    if layer._map_global_expert_id_to_local_expert_id(expert_id) != -1:
+        loaded_weight = param.intake.fitted(loaded_weight, f"expert {expert_id}'s {weight_name}")
+    return layer.weight_loader(param, loaded_weight, weight_name, shard_id, expert_id, return_success)
 
 
-_load_in_smaller_groups.supports_moe_loading = True  # type: ignore[attr-defined]
+_fit_and_load.supports_moe_loading = True  # type: ignore[attr-defined]

@@ -56,7 +56,8 @@ def _round_and_load(
         if loaded_weight.ndim != 2:
             raise ValueError(f"TETRAD_QUANTIZE needs one expert at a time, but this model loads all of {weight_name}")
         for name, tensor in layer.quant_method.tensors_of("w2" if shard_id == "w2" else "w13", loaded_weight).items():
-            layer.weight_loader(getattr(layer, name), tensor, name, shard_id, expert_id)
+            parameter = getattr(layer, name)
+            layer.weight_loader(parameter, parameter.intake.fitted(tensor, name), name, shard_id, expert_id)
     return is_local if return_success else None
 
 

@@ -21,6 +21,8 @@ def check(layer: Any, source: Source) -> None:
         known.append("GptOssRoutedExperts")
     is_online = layer.quant_config is not None and layer.quant_config.online_quantization_config
     requantized = is_online and layer.expert_map_manager.num_fused_shared_experts
+    share = moe.intermediate_size_per_partition
+    is_padded = source.padded(share) != share and source.writer != GPT_OSS  # vLLM cuts only its adapters so
     support.refuse_if(
         (moe.moe_backend != "auto", f"--moe-backend asks for {moe.moe_backend}"),
         (lora and lora.fully_sharded_loras, "--fully-sharded-loras needs a collective within each adapter"),
@@ -29,13 +31,13 @@ def check(layer: Any, source: Source) -> None:
             lora and lora.max_loras * moe.num_local_experts > MAX_EXPERTS,
             f"--max-loras times a rank's experts is more than {MAX_EXPERTS}",
         ),
+        (lora and is_padded, f"LoRA is enabled, and a rank's {share} features are no multiple of {source.unit}"),
         (is_requantization_source() or requantized, "vLLM quantizes them as it loads"),
         (moe.use_moonep_kernels or moe.use_passthrough_all2all, "the all-to-all backend needs its own kernel"),
         (type(layer).__name__ not in known, f"this model has its own expert layer, {type(layer).__name__}"),
     )
     support.check_limits(moe.in_dtype, moe.experts_per_token, moe.num_local_experts)
-    sizes = moe.hidden_dim, moe.intermediate_size, moe.intermediate_size_per_partition
-    support.check_sizes(source, *sizes, ep_option="--enable-expert-parallel")
+    support.check_sizes(source, moe.hidden_dim, moe.intermediate_size)
     activation(moe, source)
 
 

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.linear import LinearBase
 
 from tetrad.integrations.engines.sources import MODELOPT, Source
 from tetrad.integrations.engines.support import NOT_QUANTIZED, UnsupportedError, backend_on
-from tetrad.integrations.vllm import native, quantizing, support
+from tetrad.integrations.vllm import deepseek, native, quantizing, support
 from tetrad.integrations.vllm.method import TetradMethod, TetradModelOptMethod
 from tetrad.specs.chips import Target
 
@@ -29,28 +29,29 @@ class Takeover:
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         if isinstance(layer, RoutedExperts):
             try:
-                return self._own_method(layer, self.source(layer, prefix))
+                return _own_method(layer, self.source(layer, prefix))
             except UnsupportedError as reason:
                 _warn_of_stock(str(reason))
         elif isinstance(layer, LinearBase):
             _logger.info_once("Tetrad: linear layers keep vLLM's stock kernels, because it takes only routed experts.")
         return super().get_quant_method(layer, prefix)  # type: ignore[misc]
 
-    def _own_method(self, layer: Any, source: Source) -> TetradMethod:
-        target = Target.of(torch.device(layer.moe_config.device))
-        backend = backend_on(target)
-        support.check(layer, source)
-        if kernel := native.kernel_for(source, target.arch):
-            if self.yields_to_native:
-                raise UnsupportedError(f"TETRAD_VLLM=auto yields to {kernel} on {target.name}")
-            _logger.warning_once(
-                "Tetrad takes the place of %s on %s, and was never timed against it. TETRAD_VLLM=auto yields to it.",
-                kernel,
-                target.name,
-            )
-        method = (TetradModelOptMethod if source.writer == MODELOPT else TetradMethod)(layer.moe_config, source)
-        _logger.info_once("Tetrad: routed experts (%s) run on its %s.", method.describe(), backend)
-        return method
+
+def _own_method(layer: Any, source: Source) -> TetradMethod:
+    target = Target.of(torch.device(layer.moe_config.device))
+    backend = backend_on(target)
+    support.check(layer, source)
+    if kernel := native.kernel_for(source, target.arch):
+        if Takeover.yields_to_native:
+            raise UnsupportedError(f"TETRAD_VLLM=auto yields to {kernel} on {target.name}")
+        _logger.warning_once(
+            "Tetrad takes the place of %s on %s, and was never timed against it. TETRAD_VLLM=auto yields to it.",
+            kernel,
+            target.name,
+        )
+    method = (TetradModelOptMethod if source.writer == MODELOPT else TetradMethod)(layer, source)
+    _logger.info_once("Tetrad: routed experts (%s) run on its %s.", method.describe(), backend)
+    return method
 
 
 @functools.cache
@@ -63,6 +64,11 @@ def watch_other_configs() -> None:
             return _quantizing_method(layer, quant_config, source)
         if quant_config is None:
             _warn_of_stock(NOT_QUANTIZED)
+        elif quant_config.get_name() == deepseek.QUANTIZATION:
+            try:
+                return _own_method(layer, deepseek.source(quant_config, prefix))
+            except UnsupportedError as reason:
+                _warn_of_stock(str(reason))
         elif not isinstance(quant_config, Takeover):
             _warn_of_stock(f"Tetrad does not take the quantization {quant_config.get_name()}")
         return choose(layer, prefix, quant_config, moe_config)
@@ -81,7 +87,7 @@ def _quantizing_method(layer: Any, quant_config: Any, source: Source) -> TetradM
         raise ValueError(
             f"TETRAD_QUANTIZE cannot apply to the experts of {layer.layer_name}, because {reason}"
         ) from None
-    method = quantizing.TetradQuantizingMethod(layer.moe_config, source)
+    method = quantizing.TetradQuantizingMethod(layer, source)
     _logger.info_once("Tetrad: routed experts (%s) run on its %s.", method.describe(), backend)
     return method
 
