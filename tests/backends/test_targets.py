@@ -55,6 +55,7 @@ def test_the_mma_kernels(arch, depth):
         for program in hardest if depth == "hardest" else every:
             log = compiler.build(program, config.compiler_arch(arch)).log
             assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"} and f"'{arch}'" in log, log
+            assert set(re.findall(r"entry function '(\w{7})", log)) == {"tetrad_"}, log
             assert "warning" not in log and max(map(int, re.findall(r"Used (\d+) registers", log))) <= 168, log
 
 
@@ -69,6 +70,7 @@ def test_the_largest_stages_fit(arch):
 
 def clean_assembly(program, arch, folder):
     kernel = triton_compiler.build(program, triton_compiler.gpu_target(arch)).kernel
+    assert kernel.metadata.name.startswith("tetrad_")
     assert kernel.metadata.shared <= CHIPS[arch].shared_kib * 1024, program.name
     if arch.startswith("gfx"):
         assert set(re.findall(r"\.[sv]gpr_spill_count: +(\d+)", kernel.asm["amdgcn"])) == {"0"}, program.name

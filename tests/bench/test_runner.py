@@ -75,3 +75,26 @@ def test_a_step_is_checked_and_timed():
         workloads.random_model(case.shape, default_device()), [case]
     )
     assert 0 < row.error["tetrad"] < 1.2e-2 and 0 < row.floor_us < row.us["tetrad"][0]
+
+
+@pytest.mark.parametrize("options", [{"start": "logits"}, {"start": "x"}, {"adapters": 3}], ids=str)
+def test_what_surrounds_the_experts_is_checked_too(options):
+    shape = replace(cases.TP8, experts=8, top_k=2, hidden=256, intermediate=64)
+    model = workloads.random_model(shape, default_device())
+    plain, work = (workloads.Workload(model, cases.Case(shape, "layer", 4, **own), "layer") for own in ({}, options))
+    work.route(plain.ids.flip(0))
+    for each in plain, work:
+        ours.Tetrad(model).prepare(each)()
+        assert 0 < check.own_error(each, "tetrad") < 1.2e-2
+    work.out = plain.out
+    with pytest.raises(check.WrongResultError):
+        check.own_error(work, "tetrad")
+
+
+def test_tuning_is_timed_beside_peft():
+    pytest.importorskip("peft")
+    from tetrad.bench import tuning
+
+    case = cases.Case(replace(cases.SMALL, experts=4, top_k=2, hidden=256), "layer", 16)
+    figures = tuning.measure(default_device(), timing.BURST, case)
+    assert {"tetrad us", "transformers us"} <= figures.keys() and min(figures.values()) > 0

@@ -146,7 +146,7 @@ def test_mixed_devices_are_refused():
 
 
 HOLD = """
-extern "C" __global__ void hold(volatile int* flags) {
+extern "C" __global__ void tetrad_hold(volatile int* flags) {
   atomicAdd((int*)flags, 1);
   for (const long long start = clock64(); !flags[1];)
     if (clock64() - start > 20000000000ll) flags[1] = flags[2] = 1;

@@ -172,3 +172,10 @@ def test_the_engine_generates_before_and_after_an_update(tmp_path_factory, capfd
     assert "Tetrad: routed experts (compressed-tensors checkpoint" in capfd.readouterr().err
     for result, reference in zip(results, references, strict=True):
         generation.assert_follows(result, reference)
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)], ids=["cpu", "cuda"])
+def test_its_layer_as_the_benchmarks_rival(tmp_path_factory, on_gpu):
+    with _ranks(1, tmp_path_factory, on_gpu) as rank:
+        for scheme in "int4_g32", "nvfp4", "mxfp4 gpt-oss":
+            rank("rival.check", scheme)

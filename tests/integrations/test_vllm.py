@@ -381,3 +381,10 @@ def test_the_engine_benchmark_on_a_small_seeded_model(tmp_path_factory, tmp_path
         (printed,) = rank("bench.printed_by", str(file), *rows, *route, *engine, "--sides=tetrad", f"--out={tmp_path}")
     assert "each layer uses 8 or more of 8 experts" in printed and "run on its pytorch backend" in printed
     assert re.search(r"2 at once \| tetrad [1-9]\d* tokens/s, .*\nprefill of 32 \| tetrad [1-9]\d* tokens/s", printed)
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)], ids=["cpu", "cuda"])
+def test_its_layer_as_the_benchmarks_rival(tmp_path_factory, on_gpu):
+    with _ranks(1, tmp_path_factory, on_gpu) as rank:
+        for scheme, adapters in ("int4_g32", 0), ("nvfp4", 0), ("mxfp4 gpt-oss", 0), ("int4_g32", 4):
+            rank("rival.check", scheme, adapters)

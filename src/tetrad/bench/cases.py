@@ -1,6 +1,7 @@
 """What is measured: layer shapes, batch sizes and routings."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ class Shape:
     scheme: str = "int4_g32"  # as a layer prints it
     gpt_oss: bool = False  # its activation, and biases
     input_format: str | None = None
+    shared_width: int = 0  # of its shared expert, which only a whole block has
 
     @property
     def input_kind(self) -> inputs.InputKind:
@@ -27,13 +29,14 @@ class Shape:
 EP8 = Shape("Kimi EP8", 48, 7168, 2048, 8)
 EP16 = replace(EP8, name="Kimi EP16", experts=24)
 EP32 = replace(EP8, name="Kimi EP32", experts=12)
-TP8 = Shape("Kimi TP8", 384, 7168, 256, 8)
+TP8 = Shape("Kimi TP8", 384, 7168, 256, 8, shared_width=256)
 QWEN = Shape("Qwen3-30B-A3B", 128, 2048, 768, 8)
 SMALL = Shape("small Kimi", 12, 896, 256, 8)
 QWEN_36 = Shape("Qwen3.6-35B-A3B", 256, 2048, 512, 8)
 GPT_OSS = Shape("gpt-oss-120b MXFP4", 128, 2880, 2880, 4, "mxfp4", gpt_oss=True)
 
 MASKED_CAPACITY = 256
+ADAPTER_RANK = 16
 _SCHEME_NAMES = {"mxfp4": "MXFP4", "nvfp4": "NVFP4", "int4_g128_zeros": "INT4 g128 with zeros"}
 _GGUF_NAMES = {"affine4+int8_g16": "Q4_K with a Q6_K down", "affine4": "Q4_K", "iq4": "IQ4_XS"}
 
@@ -62,6 +65,8 @@ class Case:
     others: tuple[str, ...] = ()  # values of TETRAD_BACKEND to time as well, where they can run
     in_steps: bool = False  # a layer that is timed as a decoding model runs it
     shared: bool = False  # in steps, all of a call's tokens choose the same experts
+    start: Literal["ids", "logits", "x"] = "ids"  # what a layer is routed by. From x, it is the whole block.
+    adapters: int = 0  # the tokens take turns with this many
 
     @property
     def grouped(self) -> bool:
@@ -76,6 +81,9 @@ class Case:
         size = f"{self.size} per expert" if self.grouped else f"{self.size} token{'' if self.size == 1 else 's'}"
         notes = [
             (self.form == "indexed", f"{self.expected_rows} rows"),
+            (self.start == "logits", "from logits"),
+            (self.start == "x", "whole block"),
+            (self.adapters, f"{self.adapters} adapters"),
             (self.in_steps, "in steps"),
             (self.shared, "same experts"),
             (self.skewed, "skewed"),
@@ -161,6 +169,15 @@ STEPS = [
     if tokens <= most
 ]
 
+ROUTED = [
+    Case(shape, "layer", tokens, in_steps=True, start=start)
+    for shape in (TP8, QWEN)
+    for tokens in (1, 2, 4)
+    for start in ("ids", "logits", "x")
+]
+ADAPTERS = [Case(QWEN, "layer", tokens, adapters=4) for tokens in (1, 64, 2048)]
+TUNING = Case(QWEN, "layer", 4096)
+
 _OTHERS = "mma", "mma:sm_80", "mma:sm_86", "mma:sm_120", "triton"
 BACKENDS = [
     *(Case(EP8, "layer", tokens, others=_OTHERS) for tokens in (1, 20, 30, 40, 50, 256, 2048)),
@@ -177,3 +194,4 @@ FP8 = [
 
 SUITES = {"gemm": GEMM, "layer": LAYER, "other": OTHER, "formats": KIMI_FORMATS + MODELS}
 SUITES |= {"dense": DENSE_DECODING + DENSE, "backends": BACKENDS + W4A4, "fp8": FP8, "steps": STEPS, "gguf": GGUF}
+SUITES |= {"routed": ROUTED, "adapters": ADAPTERS}

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tetrad.bench.ours import intermediate_of
+from tetrad.bench.rivals import RIVALS
 from tetrad.bench.workloads import Workload
 from tetrad.formats.inputs import FP8_INPUT
 
@@ -13,6 +14,7 @@ FP8_ALLOWANCE = 2  # times each tolerance: Hopper's FP8 accumulator keeps fewer 
 # A rival rounds in its own way, and is only checked for being driven correctly.
 RIVAL_TOLERANCE = 0.05
 RIVAL_FP8_TOLERANCE = 0.15
+ENGINE_TOLERANCE = 0.3  # its kernel may quantize activations, even to FP4
 
 
 class WrongResultError(RuntimeError):
@@ -29,18 +31,20 @@ def own_error(work: Workload, name: str) -> float:
     tolerance = (LAYER_TOLERANCE if is_layer else GEMM_TOLERANCE) * (FP8_ALLOWANCE if kind is FP8_INPUT else 1)
     what = f"{name} is wrong on {work.case.label} ({work.stage})"
     if not (is_layer and kind.quantizes):
-        return _worst(work.out, work.expected(), tolerance, what)
+        return worst_row(work.out, work.expected(), tolerance, what)
     intermediate = intermediate_of(work)
-    before = _worst(intermediate, work.expected_intermediate(), tolerance, f"{what}, in its intermediate")
-    return max(before, _worst(work.out, work.expected(intermediate), tolerance, what))
+    before = worst_row(intermediate, work.expected_intermediate(), tolerance, f"{what}, in its intermediate")
+    return max(before, worst_row(work.out, work.expected(intermediate), tolerance, what))
 
 
 def rival_error(work: Workload, name: str) -> float:
     tolerance = RIVAL_FP8_TOLERANCE if work.case.shape.input_kind is FP8_INPUT else RIVAL_TOLERANCE
-    return _worst(work.out, work.expected(), tolerance, f"{name} is wrong on {work.case.label} ({work.stage})")
+    if name in RIVALS and RIVALS[name].is_engine:
+        tolerance = ENGINE_TOLERANCE
+    return worst_row(work.out, work.expected(), tolerance, f"{name} is wrong on {work.case.label} ({work.stage})")
 
 
-def _worst(actual: Tensor, expected: Tensor, tolerance: float, what: str) -> float:
+def worst_row(actual: Tensor, expected: Tensor, tolerance: float, what: str) -> float:
     """The largest relative L2 error of a row that should have been written."""
     errors = [expected.new_zeros(1)]
     for got, want in zip(actual.split(8192), expected.split(8192), strict=True):

@@ -9,8 +9,12 @@ import torch
 from torch import Tensor
 
 from tetrad.api import gemms
+from tetrad.api.adapters import Adapters
 from tetrad.api.layer_weights import LayerWeights, pack_layer
+from tetrad.api.moe import MoE
+from tetrad.api.router import Router
 from tetrad.backends.operations import LayerTensors, intermediate_in
+from tetrad.bench.cases import ADAPTER_RANK
 from tetrad.bench.workloads import Model, Workload
 from tetrad.packing.weight import pack
 from tetrad.runtime import slices
@@ -29,7 +33,7 @@ class Tetrad:
         """The call to time. It fills `work.out`."""
         case, x, out = work.case, work.x, work.out
         if case.form == "layer":
-            return functools.partial(self._experts(), x, work.ids, work.router_weights, work.expert_map, out)
+            return self._prepare_layer(work)
         p, options = self._packed(work.stage), self._options
         if case.form == "dense":
             copies = [replace(p, data=p.data.clone()) for _ in range(work.copies)]
@@ -43,6 +47,22 @@ class Tetrad:
         return functools.partial(
             gemms.indexed, x, p, *routing, top_k=work.top_k, block_m=case.block_m, out=out, **options
         )
+
+    def _prepare_layer(self, work: Workload) -> Callable[[], object]:
+        case, experts = work.case, self._experts()
+        options: dict[str, Any] = {"out": work.out}
+        if case.adapters:
+            adapters, terms = Adapters(experts, case.adapters, ADAPTER_RANK), work.model.adapters(case.adapters)
+            for slot in range(case.adapters):
+                factors: dict[str, Any] = {name: (a[slot], b[slot]) for name, (a, b) in terms.items()}
+                adapters.load(slot, **factors)
+            options |= {"adapters": adapters, "adapter_ids": work.adapter_ids}
+        if case.start == "ids":
+            return functools.partial(experts, work.x, work.ids, work.router_weights, work.expert_map, **options)
+        if case.start == "logits":
+            return functools.partial(MoE(Router(None, case.shape.top_k), experts), work.x, work.logits, **options)
+        block = MoE(Router(work.router_matrix, case.shape.top_k), experts, work.model.shared_expert)
+        return functools.partial(block, work.x, **options)
 
 
 def intermediate_of(work: Workload) -> Tensor:

@@ -10,7 +10,7 @@ struct ReadArgs {
   u64 bytes;
 };
 
-extern "C" __global__ void __launch_bounds__(1) read_bytes(const ReadArgs args) {
+extern "C" __global__ void __launch_bounds__(1) tetrad_read_bytes(const ReadArgs args) {
   u64* landed = (u64*)(dynamic_shared() + DEPTH * BYTES);
   for (int i = 0; i < DEPTH; ++i) barrier_init(landed[i], 1);
   fence_async_proxy();

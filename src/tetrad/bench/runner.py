@@ -1,27 +1,21 @@
 """Checks and times cases."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 
-from tetrad.bench import check, steps, timing
+from tetrad.bench import check, rivals, steps, timing
 from tetrad.bench.cases import Case
 from tetrad.bench.floors import Floors
 from tetrad.bench.ours import Tetrad
+from tetrad.bench.rivals import Contender
 from tetrad.bench.workloads import STAGES, Model, Workload
 from tetrad.formats.inputs import FP4, FP8_INPUT
 from tetrad.runtime import choice
 from tetrad.runtime.options import PYTORCH
 from tetrad.specs.chips import Target
-
-
-class Contender(Protocol):
-    name: str
-
-    def prepare(self, work: Workload) -> Callable[[], object]: ...
 
 
 @dataclass
@@ -35,6 +29,7 @@ class Row:
     flops: int = 0
     read_us: float = 0
     floor_us: float = 0
+    rival_kernel: str = ""
 
 
 class Runner:
@@ -44,18 +39,20 @@ class Runner:
         self.floors = Floors(device, method)
 
     def run(self, model: Model, cases: list[Case]) -> Iterator[Row]:
-        contenders: list[Contender] = [Tetrad(model)]
+        ours, rival = Tetrad(model), None
         if self._against and model.shape.input_kind not in FP4 and model.has_common_formats:
-            from tetrad.bench.rivals.humming import Humming
-
-            contenders.append(Humming(model, cases))
+            rival = rivals.build(self._against, model, cases)
         for case in cases:
             # By name: the contender, and the value of TETRAD_BACKEND that it runs under.
-            entries: dict[str, tuple[Contender, str | None]] = {each.name: (each, None) for each in contenders}
-            entries |= {name: (contenders[0], name) for name in case.others if self._runs(name)}
+            entries: dict[str, tuple[Contender, str | None]] = {ours.name: (ours, None)}
+            entries |= {name: (ours, name) for name in case.others if self._runs(name)}
+            if rival and rival.serves(case):  # last, since it may replace the output
+                entries[rival.name] = rival, None
             row = Row(case.label, {name: [] for name in entries}, dict.fromkeys(entries, 0.0))
             for stage in (case.form,) if case.form in ("layer", "dense") else STAGES:
                 self._measure(Workload(model, case, stage), entries, row)
+            if rival and rival.name in entries:
+                row.rival_kernel = rival.kernel
             yield row
 
     def _runs(self, backend: str) -> bool:

@@ -24,20 +24,19 @@ def workloads(first: Workload) -> list[Workload]:
     places = torch.arange(_STEPS * distinct_tokens * top_k, device=device) % experts
     works = [copy.copy(first) for _ in range(_STEPS)]
     for work, ids in zip(works, order[places].view(_STEPS, distinct_tokens, top_k), strict=True):
-        work.ids = ids.expand(tokens, -1).contiguous()
-        work.route_experts = work.ids.flatten()
+        work.route(ids.expand(tokens, -1).contiguous())
     return works
 
 
 def microseconds(works: list[Workload], prepare: Callable[[Workload], Callable[[], object]]) -> float:
     """Of one step. x is left as it was."""
-    x, out, residual = works[0].x, works[0].out, works[0].x.clone()
+    x, residual = works[0].x, works[0].x.clone()
     calls = [prepare(work) for work in works]
 
     def all_steps() -> None:
-        for call in calls:
+        for work, call in zip(works, calls, strict=True):
             call()
-            torch.add(residual, out, alpha=1e-3, out=x)
+            torch.add(residual, work.out, alpha=1e-3, out=x)
 
     all_steps()
     time = timing.replay_microseconds(timing.as_graph(all_steps)) / len(calls)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tetrad.api.experts import Experts
+from tetrad.bench import blocks
 from tetrad.bench.cases import MASKED_CAPACITY, Case, Shape
 from tetrad.formats.base import Encoded
 from tetrad.formats.catalog import ROUNDED_FORMATS, SCHEMES
@@ -19,6 +20,7 @@ from tetrad.formats.weight import QuantizedWeight, encoded_of, format_of, rows_o
 from tetrad.formats.widening import describe
 from tetrad.packing import packer
 from tetrad.specs import activations
+from tetrad.specs.adapters import LowRank
 from tetrad.specs.sizes import ceil_div
 
 STAGES = ("gate_up", "down")
@@ -48,6 +50,13 @@ class Model:
 
     def experts(self) -> Experts:
         return Experts(self.gate, self.up, self.down, input_format=self.shape.input_format, **self.options)
+
+    def adapters(self, count: int) -> dict[str, LowRank]:
+        return blocks.seeded_adapters(self.shape, count, self.up.device)
+
+    @functools.cached_property
+    def shared_expert(self) -> blocks.SharedExpert | None:
+        return blocks.SharedExpert(self.shape, self.up.device) if self.shape.shared_width else None
 
     @functools.cached_property
     def stages(self) -> dict[str, QuantizedWeight]:
@@ -95,7 +104,8 @@ class Workload:
             self.route_experts = torch.where(slots % rows < case.size, slots // rows, -1)
         else:
             self.ids = case.top_k_ids(generator)
-            self.router_weights = torch.rand(self.ids.shape, device=device, generator=generator).softmax(1)
+            self._scores = torch.rand(self.ids.shape, device=device, generator=generator)
+            self.router_weights = self._scores.softmax(1)
             self.route_experts = torch.where(self.ids < experts, self.ids, -1).flatten()
             self.top_k = 1 if stage == "down" else case.shape.top_k
             if case.ranks > 1:
@@ -108,12 +118,32 @@ class Workload:
         self.out = self.x.new_empty(len(self.x) if stage == "layer" else routes, self.weights[-1].shape[1])
         # A dense call is too short to time alone, so the timed call goes through this many copies of the weight.
         self.copies = max(ceil_div(_COLD_BYTES, self.weight_bytes()), 8) if stage == "dense" else 1
+        self.adapter_ids = torch.arange(len(self.x), dtype=torch.int32, device=device) % max(case.adapters, 1)
+        self._terms = model.adapters(case.adapters) if case.adapters else {}
+        if case.start != "ids":
+            self.route(self.ids)
+
+    def route(self, ids: Tensor) -> None:
+        """Sends the tokens to these experts, by whatever the case starts from."""
+        experts = self.case.shape.experts
+        self.ids, self.route_experts = ids, torch.where(ids < experts, ids, -1).flatten()
+        if self.case.start == "ids":
+            return
+        logits = self.logits = blocks.logits_for(ids, self._scores, experts * self.case.ranks)
+        if self.case.start == "x":
+            self.router_matrix = blocks.router_matrix_for(logits, self.x)
+            logits = self.x.double() @ self.router_matrix.double().T
+        self.router_weights = logits.gather(1, ids.long()).float().softmax(1)
 
     def weight_bytes(self) -> int:
         active = self.route_experts[self.route_experts >= 0].unique().numel()
         zeros = sum(format_of(w).code_bytes(w.zeros[0].numel()) for w in self.weights if w.zeros is not None)
         offsets = sum(w.offsets[0].nbytes for w in self.weights if w.offsets is not None)
-        return active * (zeros + offsets + sum(w.codes[0].nbytes + w.scales[0].nbytes for w in self.weights))
+        routed = active * (zeros + offsets + sum(w.codes[0].nbytes + w.scales[0].nbytes for w in self.weights))
+        if self.case.start != "x":
+            return routed
+        shared = self.model.shared_expert
+        return routed + self.router_matrix.nbytes + (shared.gate_up.nbytes + shared.down.nbytes if shared else 0)
 
     def least_bytes(self) -> int:
         """Active weights, live inputs and live outputs, once each."""
@@ -129,11 +159,13 @@ class Workload:
         for expert, routes in self._routes_by_expert():
             if self.stage == "layer":
                 rows = self._activated(routes, expert) if intermediate is None else intermediate[routes]
-                y = self._project(self._as_input(rows, self.weights[-1:]), "down", expert)
+                y = self._project(self._as_input(rows, self.weights[-1:]), "down", expert, routes)
                 result.index_add_(0, routes // self.top_k, y * self.router_weights.flatten()[routes, None])
             else:
                 x = self._as_input(self.x[routes // self.top_k], self.weights[:1])
                 result[routes] = x @ self._values(self.weights[0], expert).T
+        if self.case.start == "x" and self.model.shared_expert:
+            result += self.model.shared_expert(self.x.double())
         return result
 
     def expected_intermediate(self) -> Tensor:
@@ -159,11 +191,14 @@ class Workload:
         x, columns = self.x[routes // self.top_k], self.model.options.get("input_columns")
         x = self._as_input(x if columns is None else x[:, columns[expert]], self.weights[:-1])
         names = ("up",) if self.model.gate is None else ("gate", "up")
-        values = torch.stack([self._project(x, name, expert) for name in names], dim=-1).flatten(1)
+        values = torch.stack([self._project(x, name, expert, routes) for name in names], dim=-1).flatten(1)
         return self.model.activation.apply(values)
 
-    def _project(self, rows: Tensor, name: str, expert: int) -> Tensor:
+    def _project(self, rows: Tensor, name: str, expert: int, routes: Tensor) -> Tensor:
         y, bias = rows @ self._values(getattr(self.model, name), expert).T, self.model.options.get(f"{name}_bias")
+        if term := self._terms.get(name):
+            a, b = (factor[self.adapter_ids[routes // self.top_k], expert].double() for factor in term)
+            y += (b @ (a @ rows[..., None]))[..., 0]
         return y if bias is None else y + bias[expert].to(y.device)
 
     def _values(self, w: QuantizedWeight, expert: int) -> Tensor:

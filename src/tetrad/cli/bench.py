@@ -15,6 +15,7 @@ import torch
 from tqdm import tqdm
 
 from tetrad.bench import cases, costs, timing
+from tetrad.bench.rivals import RIVALS
 from tetrad.bench.runner import Row, Runner
 from tetrad.bench.workloads import Model, random_model
 from tetrad.checkpoints import names
@@ -32,7 +33,7 @@ from tetrad.specs.files import write_atomically
 from tetrad.specs.version import VERSION
 
 HELP = "check and time a layer on this machine"
-_SUITES = [*cases.SUITES, "costs", "quantizing"]
+_SUITES = [*cases.SUITES, "costs", "quantizing", "tuning"]
 _MAX_TOKENS = 1 << 16  # each row is also computed in float64
 _NOTABLE_GAIN = 1.03  # less is within the noise of a run
 _Job = tuple[Callable[[], Model], list[cases.Case]]
@@ -56,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--tokens", metavar="N,N,...", help="time the whole layer at these token counts, and no more")
     parser.add_argument("--only", metavar="TEXT", default="", help="only the cases whose name holds TEXT")
-    parser.add_argument("--against", choices=["humming"], help="also time humming-kernels")
+    parser.add_argument("--against", choices=RIVALS, help="also time Humming, vLLM's own layer or SGLang's Marlin")
     parser.add_argument("--burst", action="store_true", help="short runs, which stay under a GPU's power limit")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the rows")
 
@@ -76,6 +77,8 @@ def _run(args: argparse.Namespace) -> None:
         jobs = _checkpoint_jobs(args, tokens, device)
     else:
         jobs = _seeded_jobs(suites, args.input_format, tokens, device)
+    if args.against and RIVALS[args.against].is_engine:
+        jobs = [(make, list(dict.fromkeys(map(_from_logits, listed)))) for make, listed in jobs]
     jobs = [(make, kept) for make, listed in jobs if (kept := [case for case in listed if args.only in case.label])]
     if not jobs and set(suites) <= set(cases.SUITES):
         raise ValueError(f"--only {args.only!r} matches no case")
@@ -86,7 +89,7 @@ def _run(args: argparse.Namespace) -> None:
     print(f"Dense matrix multiplication: {runner.floors.dense_tflops:.4g} TFLOP/s\n")
     versions = {"tetrad": VERSION, "torch": torch.__version__}
     if args.against:
-        versions["humming"] = metadata.version("humming-kernels")
+        versions[RIVALS[args.against].package] = metadata.version(RIVALS[args.against].distribution)
     report: dict[str, Any] = {"device": target.name, "backend": backend, "versions": versions, "rows": []}
     report |= {"method": dataclasses.asdict(method), "dense_tflops": runner.floors.dense_tflops}
     report["fp8_tflops"] = runner.floors.fp8_tflops
@@ -99,7 +102,7 @@ def _run(args: argparse.Namespace) -> None:
 
     labels = [case.label for _, listed in jobs for case in listed]
     width = max(map(len, labels), default=4)
-    rival = f"{'humming us':>22}{'speed-up':>10}" if args.against else ""
+    rival = f"{args.against + ' us':>22}{'speed-up':>10}" if args.against else ""
     if labels:
         print(f"{'case':<{width}}{'error':>9}{'us':>22}{'GB/s':>10}{'TFLOP/s':>10}{'of floor':>10}{rival}", flush=True)
     with tqdm(total=len(labels), desc="checking and timing", unit="case", leave=False, disable=None) as progress:
@@ -120,6 +123,11 @@ def _run(args: argparse.Namespace) -> None:
 
         save(gguf=gguf_files.measure(device))
         print(*(f"{name}: {value:.4g}" for name, value in report["gguf"].items()), sep="\n")
+    if "tuning" in suites:
+        from tetrad.bench import tuning
+
+        save(tuning=tuning.measure(device, method))
+        print(*(f"{name}: {value:.5g}" for name, value in report["tuning"].items()), sep="\n")
     if "quantizing" in suites:
         from tetrad.bench import quantizing
 
@@ -129,11 +137,17 @@ def _run(args: argparse.Namespace) -> None:
             print(f"quantizing to {format}: {once}; once per route, {each['per_route_us']:.1f} us")
 
 
+def _from_logits(case: cases.Case) -> cases.Case:
+    """An engine's layer selects its own experts, so Tetrad's does too."""
+    is_whole_layer = case.form == "layer" and case.start == "ids" and case.ranks == 1
+    return dataclasses.replace(case, start="logits") if is_whole_layer else case
+
+
 def _fastest_backends(rows: list[dict[str, Any]], default: str) -> Iterator[str]:
     """Another chip's configuration, such as mma:sm_86, is not one to run here."""
     for row in rows:
         times = {default if name == "tetrad" else name: sum(us) for name, us in reversed(row["us"].items())}
-        times = {name: us for name, us in times.items() if name != "humming" and ":" not in name}
+        times = {name: us for name, us in times.items() if name not in RIVALS and ":" not in name}
         if len(times) < 2:
             continue
         best = min(times, key=times.__getitem__)
@@ -167,9 +181,11 @@ def _check(args: argparse.Namespace, suites: list[str], device: torch.device) ->
     if args.backend and choice.parse_setting(args.backend, "--backend")[0] is not PYTORCH and device.type == "cpu":
         warnings.warn(f"--backend {args.backend} is for a GPU, and there is none", RuntimeWarning, stacklevel=1)
     if device.type != "cuda" and (suites or args.against):
-        raise ValueError(f"{'--suite' if suites else '--against humming'} needs a GPU, and PyTorch finds none")
-    if args.against and not util.find_spec("humming"):
-        raise ValueError("--against humming needs the package humming-kernels")
+        raise ValueError(f"{'--suite' if suites else '--against ' + args.against} needs a GPU, and PyTorch finds none")
+    if args.against and not util.find_spec(RIVALS[args.against].package):
+        raise ValueError(f"--against {args.against} needs the package {RIVALS[args.against].distribution}")
+    if "tuning" in suites and not util.find_spec("peft"):
+        raise ValueError("--suite tuning, which is one of all, needs the packages transformers and peft")
     if args.json and (
         args.json.is_dir() or not (_is_stream(args.json) or os.access(args.json.resolve().parent, os.W_OK))
     ):
@@ -230,6 +246,7 @@ def _line(row: Row, width: int) -> str:
 
     us = sum(row.us["tetrad"])
     rates = f" {row.bytes / us / 1e3:>9.4g}{row.flops / us / 1e6:>10.3g}{row.floor_us / us:>10.0%}"
-    rival = f"{times('humming')}{sum(row.us['humming']) / us:>9.2f}x" if "humming" in row.us else ""
-    others = "".join(f"  {name} {sum(each):.1f}" for name, each in row.us.items() if name not in ("tetrad", "humming"))
-    return f"{row.case:<{width}}{row.error['tetrad']:>9.1e}{times('tetrad')}{rates}{rival}{others}"
+    rival = "".join(f"{times(name)}{sum(row.us[name]) / us:>9.2f}x" for name in RIVALS if name in row.us)
+    others = "".join(f"  {name} {sum(each):.1f}" for name, each in row.us.items() if name not in ("tetrad", *RIVALS))
+    kernel = row.rival_kernel and f"  ({row.rival_kernel})"
+    return f"{row.case:<{width}}{row.error['tetrad']:>9.1e}{times('tetrad')}{rates}{rival}{kernel}{others}"

@@ -8,6 +8,7 @@ from typing import Any
 
 from tetrad.backends import kernel_cache
 
+KERNEL_PREFIX = "tetrad_"  # of each kernel's name, for profilers. Launchers leave it out.
 # NVRTC knows these from 12.9 on. A cubin also runs on the later chips of its family.
 _FAMILY_BASES = {"sm_103": "sm_100", "sm_121": "sm_120"}
 

@@ -110,7 +110,7 @@ class DriverDevice:
             self.load(program)
             with self._own_context():
                 self._functions[key] = _checked(
-                    driver.cuModuleGetFunction, self._modules[program.name], kernel.encode()
+                    driver.cuModuleGetFunction, self._modules[program.name], (compiler.KERNEL_PREFIX + kernel).encode()
                 )
         if shape.shared_bytes > self._shared_limits.get(key, 0):
             self._allow_shared_memory(key, shape.shared_bytes)

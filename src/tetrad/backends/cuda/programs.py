@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from tetrad.backends.cuda import arguments, strips, wgmma_source
-from tetrad.backends.cuda.compiler import Program
+from tetrad.backends.cuda.compiler import KERNEL_PREFIX, Program
 from tetrad.backends.cuda.config import Config
 from tetrad.formats import inputs
 from tetrad.formats.base import Order, Scheme
@@ -130,7 +130,7 @@ def _few_token(config: Config, operands: Operands, name: str, header: str, bodie
     source += _includes(header) + arguments.assertions(*parts, arguments.StripArgs)
     for suffix, body in bodies.items():
         source += (
-            f'extern "C" __global__ void __launch_bounds__(MAX_STRIP_THREADS) {name}{suffix}'
+            f'extern "C" __global__ void __launch_bounds__(MAX_STRIP_THREADS) {KERNEL_PREFIX}{name}{suffix}'
             f"(const __grid_constant__ StripArgs args) {{ {body}(args); }}\n"
         )
     return with_headers(name, source)
@@ -173,7 +173,7 @@ def _kernel(name: str, struct: arguments.Struct, body: str) -> str:
     """A GEMM kernel has its program's name."""
     structs = dict.fromkeys([arguments.Gemm, arguments.ActivationConstants, arguments.GemmArgs, struct])
     return arguments.assertions(*structs) + (
-        f'extern "C" __global__ void __launch_bounds__(GEMM_THREADS, 1) {name}'
+        f'extern "C" __global__ void __launch_bounds__(GEMM_THREADS, 1) {KERNEL_PREFIX}{name}'
         f"(const __grid_constant__ {struct.__name__} args) {{ {body}(args); }}\n"
     )
 

@@ -45,7 +45,7 @@ def up(b: tl.tensor, activation: tl.tensor, limit: tl.tensor, beta: tl.tensor) -
 
 
 @triton.jit
-def activate(
+def tetrad_activate(
     products: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,  # of out's values

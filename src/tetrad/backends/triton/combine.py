@@ -9,7 +9,7 @@ FEATURES = tl.constexpr(1024)  # of one token, in a program
 
 
 @triton.jit
-def combine(
+def tetrad_combine(
     results: tl.tensor,
     out: tl.tensor,
     router_weights: tl.tensor,

@@ -19,7 +19,7 @@ NEIGHBOURS = tl.constexpr(4)  # chunks that take a panel one after another, so t
 
 
 @triton.jit
-def gemm(
+def tetrad_gemm(
     x: tl.tensor,
     x_scales: tl.tensor,  # these two only for FP4
     token_scales: tl.tensor,

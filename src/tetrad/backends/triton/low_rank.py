@@ -12,7 +12,7 @@ BLOCK_M = tl.constexpr(ADAPTER_BLOCK_M)
 
 
 @triton.jit
-def add_low_rank(
+def tetrad_add_low_rank(
     rows: tl.tensor,
     a: tl.tensor,
     b: tl.tensor,
@@ -69,7 +69,7 @@ def add_low_rank(
 
 
 @triton.jit
-def outer_products(
+def tetrad_outer_products(
     narrow: tl.tensor,
     rows: tl.tensor,
     out: tl.tensor,

@@ -90,7 +90,7 @@ def gemm(config: Config, scheme: Scheme, kind: InputKind, dtype: torch.dtype, en
     if config.amd:
         options["matrix_instr_nonkdim"] = 16  # the instruction that CDNA4's order is for, at every width
     name = f"gemm_{scheme.name}_{element}{'_fp4' if fp4 and not scheme.block_scaled else ''}_{ending}_{width}"
-    return Program(name, gemm_source.gemm, types, constants, options)
+    return Program(name, gemm_source.tetrad_gemm, types, constants, options)
 
 
 def quantize(format: Format, dtype: torch.dtype, columns: int) -> Program:
@@ -101,7 +101,7 @@ def quantize(format: Format, dtype: torch.dtype, columns: int) -> Program:
     warps, groups, spans = short if columns <= _SHORT_ROW else long
     return Program(
         name=f"quantize_{format.name}_{ELEMENTS[dtype]}_{groups * spans}",
-        function=quantize_source.quantize,
+        function=quantize_source.tetrad_quantize,
         types=types,
         constants={
             "GROUP": format.group_sizes[0],
@@ -118,13 +118,13 @@ def sort(form: str, placing: bool) -> Program:
     unused = [name for each in (*SORT_FORMS.values(), _SORT_RESULTS) for name in each if name not in types]
     constants: dict[str, object] = {**dict.fromkeys(unused), "FORM": form, "PLACING": placing}
     name = f"{'place' if placing else 'count'}_routes_{form}"
-    return Program(name, sort_source.sort_routes, types, constants, {"num_warps": 8})
+    return Program(name, sort_source.tetrad_sort_routes, types, constants, {"num_warps": 8})
 
 
 def combine(dtype: torch.dtype) -> Program:
     rows = f"*{ELEMENTS[dtype]}!"
     types = {"results": rows, "out": rows, "router_weights": "*fp32", **SORT_FORMS["top_k"]}
-    return Program(f"combine_{ELEMENTS[dtype]}", combine_source.combine, types, {}, {"num_warps": 4})
+    return Program(f"combine_{ELEMENTS[dtype]}", combine_source.tetrad_combine, types, {}, {"num_warps": 4})
 
 
 def selection(dtype: torch.dtype, experts: int) -> Program:
@@ -132,7 +132,7 @@ def selection(dtype: torch.dtype, experts: int) -> Program:
     types = {"logits": f"*{element}", "ids": "*i32", "scale": "fp32"}
     types |= dict.fromkeys(["bias", "selection_bias", "expert_scale", "weights"], "*fp32")
     name, options = f"select_experts_{element}_{most}", {"num_warps": _SELECTION_WARPS[most]}
-    return Program(name, selection_source.select_experts, types, {"MOST_EXPERTS": most}, dict(options))
+    return Program(name, selection_source.tetrad_select_experts, types, {"MOST_EXPERTS": most}, dict(options))
 
 
 def everything(config: Config, schemes: Iterable[Scheme], dtype: torch.dtype) -> list[Program]:

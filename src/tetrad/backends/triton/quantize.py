@@ -84,7 +84,7 @@ def _encode(
 
 
 @triton.jit
-def quantize(
+def tetrad_quantize(
     x: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,

@@ -71,7 +71,7 @@ def _in_kept_groups(
 
 
 @triton.jit
-def select_experts(
+def tetrad_select_experts(
     logits: tl.tensor,
     bias: tl.tensor,
     selection_bias: tl.tensor,

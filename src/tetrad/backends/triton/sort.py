@@ -64,7 +64,7 @@ def _write_blocks(
 
 
 @triton.jit
-def sort_routes(
+def tetrad_sort_routes(
     items: tl.tensor,  # how many
     routes: tl.tensor,
     totals: tl.tensor,  # of each expert: the first launch writes them

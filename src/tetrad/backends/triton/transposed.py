@@ -11,7 +11,7 @@ from tetrad.backends.triton.formats import common
 
 
 @triton.jit
-def transposed_gemm(
+def tetrad_transposed_gemm(
     rows: tl.tensor,
     weights: tl.tensor,
     out: tl.tensor,

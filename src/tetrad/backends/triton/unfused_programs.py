@@ -27,7 +27,7 @@ def transposed_gemm(config: Config, scheme: Scheme, dtype: torch.dtype, width: i
     }
     options: dict[str, object] = {"num_warps": 8, "num_stages": 2 if config.shared_kib > 128 else 1}
     name = f"transposed_gemm_{scheme.name}_{ELEMENTS[dtype]}_{width}_by_{vector}"
-    return Program(name, transposed.transposed_gemm, types, constants, options)
+    return Program(name, transposed.tetrad_transposed_gemm, types, constants, options)
 
 
 def add_low_rank(dtype: torch.dtype, rank: int, out_step: int, vector: int) -> Program:
@@ -36,7 +36,7 @@ def add_low_rank(dtype: torch.dtype, rank: int, out_step: int, vector: int) -> P
     types |= {"sorted_ids": "*i32!", "group_ids": "*i32", "live_slots": "*i32"}
     constants = _tiles(rank) | {"OUT_STEP": out_step, "VECTOR": vector}
     name = f"add_low_rank_{ELEMENTS[dtype]}_{constants['RANK']}_step_{out_step}_by_{vector}"
-    return Program(name, low_rank.add_low_rank, types, constants, {"num_warps": 4, "num_stages": 2})
+    return Program(name, low_rank.tetrad_add_low_rank, types, constants, {"num_warps": 4, "num_stages": 2})
 
 
 def outer_products(dtype: torch.dtype, rank: int, vector: int) -> Program:
@@ -44,14 +44,14 @@ def outer_products(dtype: torch.dtype, rank: int, vector: int) -> Program:
     types |= {"sorted_ids": "*i32!", "first_blocks": "*i32"}
     constants = _tiles(rank) | {"VECTOR": vector}
     name = f"outer_products_{ELEMENTS[dtype]}_{constants['RANK']}_by_{vector}"
-    return Program(name, low_rank.outer_products, types, constants, {"num_warps": 4, "num_stages": 2})
+    return Program(name, low_rank.tetrad_outer_products, types, constants, {"num_warps": 4, "num_stages": 2})
 
 
 def activate(dtype: torch.dtype, gated: bool) -> Program:
     types = dict.fromkeys(["products", "out"], f"*{ELEMENTS[dtype]}!") | {"count": "i64"}
     types |= dict.fromkeys(["limit", "alpha", "beta"], "fp32")
     name = f"activate_{ELEMENTS[dtype]}{'' if gated else '_ungated'}"
-    return Program(name, activations.activate, types, {"GATED": gated}, {"num_warps": 4})
+    return Program(name, activations.tetrad_activate, types, {"GATED": gated}, {"num_warps": 4})
 
 
 def tile_columns(rank: int) -> int:

@@ -13,6 +13,7 @@ from humming.tune import get_heuristics_config
 from torch import Tensor
 
 from tetrad.api import gemms
+from tetrad.api.router import Router
 from tetrad.bench.cases import Case
 from tetrad.bench.rivals import glue
 from tetrad.bench.workloads import Model, Workload
@@ -29,7 +30,7 @@ _SCHEMES = {
 
 
 class Humming:
-    name = "humming"
+    name, kernel = "humming", ""
 
     def __init__(self, model: Model, cases: list[Case]) -> None:
         activation, gate, up = model.activation, model.gate, model.up
@@ -39,6 +40,9 @@ class Humming:
             raise ValueError("the Humming pipeline has one global scale for gate and up, but this layer has two")
         self._model, self._cases, self._fp8 = model, cases, model.shape.input_kind is FP8_INPUT
         self._layer = functools.cache(self._make_layer)
+
+    def serves(self, case: Case) -> bool:
+        return not case.adapters
 
     def _make_layer(self, stage: str, with_bias: bool, copy: int) -> Any:
         w, options = self._model.stages[stage], self._model.options
@@ -84,7 +88,7 @@ class Humming:
             return lambda: [gemm(work.x, work.out) for gemm in copies]
         gemm, block_m = self._gemm(work.stage, work.case)
         if work.case.form == "indexed":
-            return functools.partial(gemm, work.x, work.out, top_k=work.top_k, **_align(work, block_m))
+            return functools.partial(gemm, work.x, work.out, top_k=work.top_k, **_align(work, block_m, work.ids))
         offsets = torch.nn.functional.pad(work.counts.cumsum(0), (1, 0))
         layout = work.counts if work.case.form == "masked" else offsets
         return functools.partial(gemm, work.x, work.out, expert_layout=layout)
@@ -93,21 +97,29 @@ class Humming:
         """Tetrad's `align`, charged once; gate_up; a fused SwiGLU; down; a fused weighted sum.
 
         With FP8, gate_up quantizes x itself, and Humming's own kernel fuses SwiGLU with quantizing, as under vLLM.
+        From logits or x, Tetrad's fused top-k comes first. The router's matrix and a shared expert run on cuBLAS.
         """
         (gate_up, first_block), (down, second_block) = self._gemm("gate_up", work.case), self._gemm("down", work.case)
         shape, routes = work.case.shape, work.ids.numel()
         both, hidden, y = (
             work.x.new_empty(routes, n) for n in (2 * shape.intermediate, shape.intermediate, shape.hidden)
         )
-        uncharged = None if second_block == first_block else _align(work, second_block)
+        uncharged = None if second_block == first_block else _align(work, second_block, work.ids)
         activation, config = self._model.activation, self._layer("down", True, 0).humming_config
         gate, up = "a", "b"
         if math.isfinite(limit := activation.limit):
             gate, up = f"fminf(a, {limit}f)", f"fmaxf(fminf(b, {limit}f), -{limit}f)"
         formula = f"__fdividef({gate}, 1 + __expf(-{activation.alpha or 1.0}f * {gate})) * ({up} + {activation.beta}f)"
 
+        start, router = work.case.start, Router(None, shape.top_k)
+        shared = self._model.shared_expert if start == "x" else None
+
         def call() -> None:
-            routing = _align(work, first_block)
+            ids, weights, route_experts = work.ids, work.router_weights, work.route_experts
+            if start != "ids":
+                ids, weights = router.select(work.logits if start == "logits" else work.x @ work.router_matrix.T)
+                route_experts = ids.flatten()
+            routing = _align(work, first_block, ids)
             gate_up(work.x, both, top_k=shape.top_k, **routing)
             rows, scales = hidden, None
             if self._fp8:
@@ -115,13 +127,15 @@ class Humming:
                     config, both, activation_type="binary_split", activation_impl=formula
                 )
             else:
-                glue.swiglu(both, work.route_experts, hidden, activation)
+                glue.swiglu(both, route_experts, hidden, activation)
             down(rows, y, scales, top_k=1, **(uncharged or routing))
-            glue.weighted_sum(y, work.route_experts, work.router_weights, work.out)
+            glue.weighted_sum(y, route_experts, weights, work.out)
+            if shared:
+                work.out += shared(work.x)
 
         return call
 
 
-def _align(work: Workload, block_m: int) -> dict[str, Tensor]:
-    tensors = gemms.align(work.ids, work.case.shape.experts * work.case.ranks, block_m, work.expert_map)
+def _align(work: Workload, block_m: int, ids: Tensor) -> dict[str, Tensor]:
+    tensors = gemms.align(ids, work.case.shape.experts * work.case.ranks, block_m, work.expert_map)
     return dict(zip(("sorted_ids", "expert_ids", "num_tokens_padded"), tensors, strict=True))

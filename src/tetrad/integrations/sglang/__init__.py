@@ -37,7 +37,7 @@ def install(switch: str) -> None:
     hook: Any = functools.partial(takeover.build_layer, yields_to_native=switch == "auto")
     HookRegistry.register(takeover.CONSTRUCTOR, hook, HookType.AROUND)
     logger.warning(  # SGLang has not set up its logging yet, and would drop anything milder
-        "Tetrad %s is on for the routed experts of compressed-tensors, MXFP4, ModelOpt NVFP4, GPTQ, AWQ and "
-        "AutoRound checkpoints. An expert layer that keeps its stock kernel gets a warning.",
+        "Tetrad %s is on for the routed experts of compressed-tensors, MXFP4, ModelOpt NVFP4, GPTQ, AWQ, "
+        "AutoRound and DeepSeek-V4 checkpoints. An expert layer that keeps its stock kernel gets a warning.",
         VERSION,
     )

@@ -42,6 +42,6 @@ def install(switch: str) -> None:
         register_quantization_config(name)(config)
     logger.warning_once(  # vLLM has not set up its logging yet, and would drop anything milder
         "Tetrad %s is on for the routed experts of compressed-tensors, MXFP4, ModelOpt NVFP4, GPTQ, AWQ, "
-        "AutoRound and Quark checkpoints. An expert layer that keeps its stock kernel gets a warning.",
+        "AutoRound, Quark and DeepSeek-V4 checkpoints. An expert layer that keeps its stock kernel gets a warning.",
         VERSION,
     )

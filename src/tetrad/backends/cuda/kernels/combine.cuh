@@ -45,10 +45,10 @@ DEV void combine(const CombineArgs& args) {
   if (vector < args.vectors) args.out[(u64)token * args.out_stride + vector] = {pair(0), pair(1), pair(2), pair(3)};
 }
 
-extern "C" __global__ void __launch_bounds__(COMBINE_THREADS, 8) combine_bf16(const CombineArgs args) {
+extern "C" __global__ void __launch_bounds__(COMBINE_THREADS, 8) tetrad_combine_bf16(const CombineArgs args) {
   combine<Bf16>(args);
 }
 
-extern "C" __global__ void __launch_bounds__(COMBINE_THREADS, 8) combine_f16(const CombineArgs args) {
+extern "C" __global__ void __launch_bounds__(COMBINE_THREADS, 8) tetrad_combine_f16(const CombineArgs args) {
   combine<F16>(args);
 }

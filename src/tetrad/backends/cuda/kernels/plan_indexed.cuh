@@ -25,7 +25,7 @@ DEV int live_prefix(const int* ids, int size, int routes) {
   return live;
 }
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) plan_indexed(const PlanIndexedArgs args) {
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) tetrad_plan_indexed(const PlanIndexedArgs args) {
   __shared__ int starts[MAX_THREADS + 1];  // the first block of each run in this batch of runs, and of the next
   const int thread = threadIdx.x, threads = blockDim.x;
   wait_for_previous_kernel();

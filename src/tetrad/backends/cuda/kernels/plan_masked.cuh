@@ -9,7 +9,7 @@ struct PlanMaskedArgs {
   int experts, capacity;
 };
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) plan_masked(const PlanMaskedArgs args) {
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) tetrad_plan_masked(const PlanMaskedArgs args) {
   wait_for_previous_kernel();
   start_next_kernel();
   for (int base = 0, listed = 0; base < args.experts; base += blockDim.x) {

@@ -56,10 +56,10 @@ DEV void quantize_rows(const QuantizeArgs& args) {
   if (blockIdx.x == 0) wait_for_previous_kernel();  // so that the GEMM, which waits for this kernel, also gets its plan
 }
 
-extern "C" __global__ void __launch_bounds__(QUANTIZE_THREADS, 5) quantize_bf16(const QuantizeArgs args) {
+extern "C" __global__ void __launch_bounds__(QUANTIZE_THREADS, 5) tetrad_quantize_bf16(const QuantizeArgs args) {
   quantize_rows<Bf16>(args);
 }
 
-extern "C" __global__ void __launch_bounds__(QUANTIZE_THREADS, 5) quantize_f16(const QuantizeArgs args) {
+extern "C" __global__ void __launch_bounds__(QUANTIZE_THREADS, 5) tetrad_quantize_f16(const QuantizeArgs args) {
   quantize_rows<F16>(args);
 }

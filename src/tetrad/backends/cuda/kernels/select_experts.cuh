@@ -79,7 +79,7 @@ DEV void exclude_worse_groups(const SelectArgs& args, Key* keys) {
     if (!(is_kept >> e / size & 1)) keys[e] = EXCLUDED;
 }
 
-extern "C" __global__ void __launch_bounds__(MAX_SELECT_THREADS) select_experts(const SelectArgs args) {
+extern "C" __global__ void __launch_bounds__(MAX_SELECT_THREADS) tetrad_select_experts(const SelectArgs args) {
   float* logits = (float*)dynamic_shared();
   Key* keys = (Key*)(logits + args.experts);
   wait_for_previous_kernel();

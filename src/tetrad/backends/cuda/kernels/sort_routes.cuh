@@ -16,7 +16,7 @@ struct SortArgs {
   int routes, block_m, slots;
 };
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) sort_routes(const SortArgs args) {
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) tetrad_sort_routes(const SortArgs args) {
   __shared__ int cursor[MAX_EXPERTS];  // first the routes before this block's slice, then the slot of the next one
   __shared__ int later[MAX_EXPERTS];   // the other routes
   const int thread = threadIdx.x, threads = blockDim.x, lane = thread % 32, experts = args.routing.experts;

@@ -4,7 +4,7 @@
 
 constexpr int SUM_THREADS = 256;
 
-extern "C" __global__ void __launch_bounds__(SUM_THREADS) sum_partials(const __grid_constant__ DenseArgs args) {
+extern "C" __global__ void __launch_bounds__(SUM_THREADS) tetrad_sum_partials(const __grid_constant__ DenseArgs args) {
   start_next_kernel();
   const u32 tile_blocks = gridDim.x / args.tiles;
   const u32 tile = blockIdx.x / tile_blocks, stages = args.tile_stages;
