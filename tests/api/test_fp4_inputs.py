@@ -36,11 +36,10 @@ def where(request, use_backend):
 
 def operands(x, format, fixed_scale=0.0):
     """The quantized rows in float64, decoded by the oracle. test_the_rounding_rule checks their codes."""
-    (codes, scales, _), token_scales = inputs.BY_NAME[format].quantize(x, torch.tensor(fixed_scale, device=x.device))
+    rows, token_scales = inputs.BY_NAME[format].quantize(x, torch.tensor(fixed_scale, device=x.device))
     one = torch.ones(1, device=x.device) if format == "nvfp4" else None
-    return (
-        oracle.values(tetrad.QuantizedWeight(codes[None], scales[None], format, None, one), 0) * token_scales[:, None]
-    )
+    as_weight = tetrad.QuantizedWeight(rows.codes[None], rows.scales[None], format, None, one)
+    return oracle.values(as_weight, 0) * token_scales[:, None]
 
 
 def identity(format, k, device, **more):
@@ -68,7 +67,8 @@ def varied_rows(k, dtype, device):
 @pytest.mark.parametrize("fixed_scale", [0.0, 0.003])
 def test_the_rounding_rule(format, fixed_scale):
     x = varied_rows(128, torch.bfloat16, "cpu")[:-2]
-    (_, scales, _), token_scales = inputs.BY_NAME[format].quantize(x, torch.tensor(fixed_scale))
+    rows, token_scales = inputs.BY_NAME[format].quantize(x, torch.tensor(fixed_scale))
+    scales = rows.scales
     groups = x.double().view(len(x), scales.shape[1], -1)
     largest = groups.abs().amax(2)
     if format == "mxfp4":

@@ -72,10 +72,12 @@ def test_blocks_that_feed_each_other_in_a_graph(gpu, unpoisoned, tokens):
 
 
 def test_the_routed_experts_gradient_is_never_left_out():
-    block, x = Block("cpu"), samples.rows(3, HIDDEN).requires_grad_()
-    for out in None, torch.empty_like(x):
-        with pytest.raises(RuntimeError, match="no gradient"):
-            block.moe(x, out=out).sum().backward()
+    """Beside a shared expert, `out` only receives the sum."""
+    moe, x = Block("cpu").moe, samples.rows(3, HIDDEN).requires_grad_()
+    plain, through_out = (torch.autograd.grad(moe(x, out=out).sum(), x)[0] for out in (None, torch.empty_like(x)))
+    assert_same_bits(through_out, plain)
+    with pytest.raises(RuntimeError, match="no gradient"):
+        Block("cpu", shared=False).moe(x, out=torch.empty_like(x)).sum().backward()
 
 
 def test_bad_arguments():

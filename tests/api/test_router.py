@@ -98,11 +98,12 @@ def test_it_keeps_copies_that_no_cast_changes():
     assert (router.num_experts, router.hidden_size, router.top_k) == (8, 16, 2) and "score=softmax" in repr(router)
 
 
-def test_there_is_no_gradient():
-    router, x = tetrad.Router(normal(8, 16, device="cpu"), 2), samples.rows(5, 16).requires_grad_()
-    for _, weights in router(x), router.select(x[:, :8]):
-        with pytest.raises(RuntimeError, match="no gradient"):
-            weights.sum().backward()
+def test_the_weights_have_the_gradient_of_the_chosen_logits():
+    logits = normal(5, 8, device="cpu").float().requires_grad_()
+    ids, weights = tetrad.Router(None, 2).select(logits)
+    expected = logits.double().gather(1, ids.long()).softmax(1)
+    found, right = (torch.autograd.grad(each[:, 0].sum(), logits)[0] for each in (weights, expected))
+    torch.testing.assert_close(found, right)
 
 
 @pytest.mark.parametrize(

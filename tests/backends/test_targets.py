@@ -177,4 +177,4 @@ def test_compile_fills_tritons_cache(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(triton_programs, "everything", lambda *_: [triton_programs.combine(torch.bfloat16)])
     for word in "compiled in", "cached":
         assert cli.main(["compile", "--arch", "gfx950"]) == 0 and f"combine_bf16: {word}" in capsys.readouterr().out
-    assert list(tmp_path.glob("triton/*/combine.hsaco"))
+    assert list(tmp_path.glob("triton/*/tetrad_combine.hsaco"))

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import tetrad
+from tetrad.backends.cuda.compiler import KERNEL_PREFIX
 from tetrad.formats.catalog import SCHEMES
 
 from support import oracle, samples
@@ -68,10 +69,7 @@ def test_soak(first, gpu, use_backend):
 @pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
 def test_compute_sanitizer(tool, monkeypatch):
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # every tensor is an allocation of its exact size
-    ours = [
-        "--kernel-name",
-        "regex=^(gemm|few_token_|layer_|dense_|sum_partials|select_|plan_|sort_routes|combine|quantize)",
-    ]
+    ours = "--kernel-name", f"regex=^{KERNEL_PREFIX}"
     script = [sys.executable, Path(__file__).with_name("small_cases.py")]
     # cuda-bindings probes the driver for functions that it may lack, which would count as errors.
     command = ["compute-sanitizer", "--tool", tool, "--report-api-errors", "no", *ours, *script]
