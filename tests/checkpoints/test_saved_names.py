@@ -38,6 +38,28 @@ def jetmoe(folder):
     model.save_pretrained(folder)
 
 
+def dbrx(folder, activation="silu"):
+    experts = {"ffn_hidden_size": 160, "moe_num_experts": 5, "ffn_act_fn": {"name": activation}}
+    sizes = {
+        "d_model": 64,
+        "n_heads": 2,
+        "n_layers": 2,
+        "vocab_size": 32,
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4},
+    }
+    model = transformers.DbrxForCausalLM(transformers.DbrxConfig(**sizes, ffn_config=experts))
+    own = model.transformer.blocks[1].ffn.experts.mlp
+    own.w1.data, own.v1.data, own.w2.data = (each.flatten(0, 1) for each in (GATE, UP, DOWN.mT))
+    model.save_pretrained(folder)
+
+
+def split_dbrx(folder):
+    """As the tools that quantize it want it."""
+    stacks, prefix = {"w1": GATE, "v1": UP, "w2": DOWN}, "transformer.blocks.1.ffn.experts.mlp_experts"
+    tensors = {f"{prefix}.{e}.{name}.weight": stack[e] for name, stack in stacks.items() for e in range(5)}
+    writers.save(folder, {"model_type": "dbrx"}, tensors)
+
+
 def inkling(folder):
     """Its whole model needs SciPy, so this undoes transformers' conversion of the one tensor."""
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
@@ -51,7 +73,16 @@ def inkling(folder):
 
 
 @pytest.mark.filterwarnings("ignore:.*adds a bias to the sum")
-@pytest.mark.parametrize(("save", "name"), [(aria, b"experts.fc1"), (jetmoe, b"mlp.input_linear"), (inkling, b".w13_")])
+@pytest.mark.parametrize(
+    ("save", "name"),
+    [
+        (aria, b"experts.fc1"),
+        (jetmoe, b"mlp.input_linear"),
+        (inkling, b".w13_"),
+        (dbrx, b"mlp.v1"),
+        (split_dbrx, b"0.v1"),
+    ],
+)
 def test_a_layer_is_found(tmp_path, save, name):
     (source := tmp_path / "source").mkdir()
     save(source)
@@ -65,6 +96,11 @@ def test_a_layer_is_found(tmp_path, save, name):
     assert_rows(tetrad.load_experts(tmp_path / "out", 1, device="cpu")(*INPUTS), expected, LAYER_TOLERANCE)
 
 
+def test_dbrx_states_its_activation_in_its_own_way(tmp_path):
+    dbrx(tmp_path, "gelu")
+    assert "gelu" in repr(tetrad.load_experts(tmp_path, 1, device="cpu", quantize="int4"))
+
+
 def test_jetmoes_bias_gets_a_warning(tmp_path):
     jetmoe(tmp_path)
     with pytest.warns(RuntimeWarning, match="add `mlp.bias`"):
@@ -74,7 +110,6 @@ def test_jetmoes_bias_gets_a_warning(tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "name", "cause"),
     [
-        ("dbrx", "transformer.blocks.1.ffn.experts.mlp.w1", "all its experts in one matrix"),
         ("ergo", "layers.1.feed_forward.up_proj", "normalizes"),
         ("nllb-moe", "model.decoder.layers.1.ffn.experts.expert_0.fc1.weight", "encoder"),
         ("switch_transformers", "decoder.block.1.layer.2.mlp.experts.expert_0.wi.weight", "encoder"),

@@ -120,9 +120,17 @@ def identify(contents: Contents, layer_tensors: Iterable[str]) -> Architecture:
     return UNKNOWN
 
 
+def ffn_config(contents: Contents) -> dict[str, Any]:
+    """Where DBRX describes its experts."""
+    stated = contents.config.get("ffn_config")
+    return stated if isinstance(stated, dict) else {}
+
+
 def stated_activation(contents: Contents, architecture: Architecture) -> str | None:
     """Under Tetrad's name, if the config has one that the model follows."""
     stated = setting(contents.config, *architecture.activation_keys)
+    if isinstance(of_dbrx := ffn_config(contents).get("ffn_act_fn"), dict):
+        stated = of_dbrx.get("name")
     return _ACTIVATION_NAMES.get(str(stated), str(stated)) if stated else None
 
 

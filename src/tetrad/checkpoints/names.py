@@ -13,30 +13,32 @@ from tetrad.specs.limits import MAX_LAYERS, MAX_MODEL_EXPERTS, MAX_NAME_LENGTH
 PROJECTIONS = {
     **dict.fromkeys(["gate_up_proj", "input_linear", "ffn_gate_up_exps"], "gate_up"),
     **dict.fromkeys(["gate_proj", "w1", "ffn_gate_exps"], "gate"),
-    **dict.fromkeys(["up_proj", "w3", "ffn_up_exps"], "up"),
+    **dict.fromkeys(["up_proj", "w3", "v1", "ffn_up_exps"], "up"),
     **dict.fromkeys(["down_proj", "w2", "output_linear", "ffn_down_exps"], "down"),
 }
 _IN_LAYER = r"(?:.+\.)?(?:layers|blocks|blk)\.(?P<layer>\d+)\."
 # Without an expert's number, a tensor stacks all experts.
 _EXPERT_TENSOR = re.compile(
     rf"(?P<prefix>{_IN_LAYER}"
-    r"(?:(?:.+\.)?experts\.(?:(?P<expert>\d+)\.)?|block_sparse_moe\.(?=\w+_linear)|moe\.(?=\w+_proj)|(?=ffn_\w+_exps))"
+    r"(?:(?:.+\.)?experts\.(?:(?:mlp_experts\.)?(?P<expert>\d+)\.)?"
+    r"|block_sparse_moe\.(?=\w+_linear)|moe\.(?=\w+_proj)|(?=ffn_\w+_exps))"
     rf"(?P<projection>{'|'.join(PROJECTIONS)}))(?:[._].+)?"
 )
 # Stacks whose names mean that only in one model
 _OWN_STACKS = architectures.by_key(
     {
         "aria": {"mlp.experts.fc1": "gate_up", "mlp.experts.fc2": "down"},
+        "dbrx": {"ffn.experts.mlp.w1": "gate", "ffn.experts.mlp.v1": "up", "ffn.experts.mlp.w2": "down"},
         "inkling inkling2 inkling2_loop": {"mlp.experts.w13": "gate_up"},
         "jetmoe": {"mlp.input_linear": "gate_up", "mlp.output_linear": "down"},
     }
 )
 _ALTERNATING_STACK = ".w13"
+_IN_ROW_BLOCKS = re.compile(r".*\.ffn\.experts\.mlp\.\w+")  # DBRX's stacks, of which down's is transposed
 _WHY_NOT_READ = architectures.by_key(
     {
-        "dbrx": "has the rows of all its experts in one matrix; use a copy with tensors for each expert",
         "ergo": "normalizes each expert's result, which `Experts` cannot; use from_pretrained",
-        "nllb_moe switch_transformers": "has experts in both its encoder and its decoder, and Tetrad reads decoders",
+        "nllb_moe switch_transformers": "is an encoder-decoder whose experts use a plain ReLU, which Tetrad lacks",
     }
 )
 _NORM_OR_LEARNED_ACTIVATION = re.compile(rf"{_IN_LAYER}(?:.+\.)?experts\.(?:\d+\.)?(?:\w*norm|act_fn|activation).*")
@@ -76,7 +78,7 @@ def by_layer(contents: Contents) -> dict[int, LayerNames]:
             layers[int(match["layer"])].others.append(name)
         elif match := re.match(_IN_LAYER, name):
             in_layer, own = layers[int(match["layer"])], name[match.end() :]
-            if stack := next((each for each in own_stacks if own.startswith((f"{each}.", f"{each}_"))), None):
+            if stack := next((each for each in own_stacks if f"{own}.".startswith((f"{each}.", f"{each}_"))), None):
                 in_layer.tensors.append(Found(own_stacks[stack], None, match[0] + stack, name))
             else:
                 in_layer.rest.append(name)
@@ -136,6 +138,8 @@ def find_projections(
         for stored, half in (projection, None), ("gate_up", {"gate": 0, "up": 1}.get(projection)):
             for key, index in (expert, None), (None, expert):
                 if (prefix := prefixes.get(stored, {}).get(key)) and (stored == projection or half is not None):
+                    if _IN_ROW_BLOCKS.fullmatch(prefix):
+                        return Module(checkpoint, prefix, index, transposed=projection == "down", row_blocks=count)
                     alternate = architecture.interleaved or prefix.endswith(_ALTERNATING_STACK)
                     alternate |= f"{prefix}_blocks" in checkpoint.contents.names
                     return Module(checkpoint, prefix, index, half, alternate, transposed)
@@ -159,10 +163,20 @@ def _count_experts(checkpoint: Checkpoint, tensors: list[Found]) -> int:
     stated = setting(checkpoint.contents.config, *_EXPERT_COUNTS)
     count = max(stated, 1) if isinstance(stated, int) else 1
     for found in tensors:
-        shown = checkpoint.shape(found.name)[:1] if found.expert is None else [found.expert + 1]
+        if _IN_ROW_BLOCKS.fullmatch(found.prefix):
+            shown = [_dbrx_experts(checkpoint)]
+        else:
+            shown = checkpoint.shape(found.name)[:1] if found.expert is None else [found.expert + 1]
         if (count := max([count, *shown])) > MAX_MODEL_EXPERTS:
             raise ValueError(f"{found.name} makes its layer {count} experts; the limit is {MAX_MODEL_EXPERTS}")
     return count
+
+
+def _dbrx_experts(checkpoint: Checkpoint) -> int:
+    stated = architectures.ffn_config(checkpoint.contents).get("moe_num_experts")
+    if not isinstance(stated, int) or stated < 1:
+        raise ValueError(f"the config of {checkpoint.source} must state ffn_config.moe_num_experts, got {stated!r}")
+    return stated
 
 
 def _is_transposed(checkpoint: Checkpoint, prefixes: _Prefixes) -> bool:

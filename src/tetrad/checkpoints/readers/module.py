@@ -52,6 +52,7 @@ class Module:
     half: int | None = None  # of a matrix that holds both gate (0) and up (1)
     interleaved: bool = False  # their rows alternate
     transposed: bool = False
+    row_blocks: int | None = None  # the stack is one matrix, with a block of rows for each of this many experts
 
     @property
     def settings(self) -> Settings:
@@ -96,7 +97,14 @@ class Module:
             experts = []
         if self.index is not None and experts and self.index >= experts[0]:
             self.refuse(suffix, f"is missing: the tensor holds {experts[0]} experts; {DAMAGED}")
-        tensor = self.checkpoint.tensor(name, self.index if experts else None)
+        if self.row_blocks is None:
+            tensor = self.checkpoint.tensor(name, self.index if experts else None)
+        elif len(experts) != 1 or experts[0] % self.row_blocks:
+            self.refuse(
+                suffix, f"has shape {self.checkpoint.shape(name)}, which {self.row_blocks} experts cannot share"
+            )
+        else:
+            tensor = self.checkpoint.tensor(name).unflatten(0, (self.row_blocks, -1))[self.index]
         tensor = tensor.T if self.transposed and tensor.ndim == 2 else tensor
         if dtypes and tensor.dtype not in dtypes:
             self.refuse(suffix, f"is {tensor.dtype}, not {' or '.join(map(str, dtypes))}. {RUNS}")
