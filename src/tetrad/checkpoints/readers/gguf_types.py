@@ -33,21 +33,32 @@ class BlockType(NamedTuple):
     decode: Callable[[Tensor], Decoded]
 
 
+def _as(data: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy, since a field of a block need not be aligned."""
+    return data.clone(memory_format=torch.contiguous_format).view(dtype)
+
+
 def _half(data: Tensor) -> Tensor:
-    return data.contiguous().view(torch.float16)
+    return _as(data, torch.float16)
+
+
+def _in_each_byte(mask: int, words: Tensor) -> int:
+    """PyTorch takes about as long for a word as for a byte, so the decoders work on several bytes at once."""
+    return int.from_bytes(bytes([mask]) * words.itemsize, "little")
 
 
 def _fields(data: Tensor, bits: int, run: int) -> Tensor:
     """One field in each byte, in the order of the values."""
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8).unsqueeze(-1)
-    return (data.unflatten(-1, (-1, 1, run)) >> shifts).bitwise_and_((1 << bits) - 1).flatten(-3)
+    words = _as(data.unflatten(-1, (-1, 1, run)), torch.uint8 if run % torch.int64.itemsize else torch.int64)
+    shifted = words >> torch.arange(0, 8, bits, dtype=words.dtype).unsqueeze(-1)
+    return shifted.bitwise_and_(_in_each_byte((1 << bits) - 1, words)).view(torch.uint8).flatten(-3)
 
 
 def _nibble_pairs(data: Tensor, run: int) -> Tensor:
-    """The same as joining its fields of 4 bits, in a quarter of the time: it takes two bytes at once."""
-    words = data.contiguous().view(torch.int16).unflatten(-1, (-1, run // 2))
-    low, high = words & 0x0F0F, (words >> 4) & 0x0F0F
-    return torch.stack([(each | each >> 4).to(torch.uint8) for each in (low, high)], -2).flatten(-3)
+    """Its fields of 4 bits, two in each byte."""
+    words = _as(data, torch.int16).unflatten(-1, (-1, run // 2))
+    low, high = words & 0x0F0F, words.bitwise_right_shift_(4).bitwise_and_(0x0F0F)
+    return torch.stack([each.bitwise_or_(each >> 4).to(torch.uint8) for each in (low, high)], -2).flatten(-3)
 
 
 def _five_bits(high_bits: Tensor, nibbles: Tensor) -> Tensor:
@@ -62,10 +73,15 @@ def _about_the_middle(codes: Tensor, scales: Tensor, lowest: Tensor, middle: int
 
 def _k_scales(scale: Tensor, minimum: Tensor, data: Tensor) -> tuple[Tensor, Tensor]:
     """Eight scales and eight minimums of 6 bits. The last four of each keep their top bits with the first four."""
-    scales, minimums, last = data.split(4, -1)
-    scales = torch.cat([scales & 63, last & 15 | scales >> 6 << 4], -1)
-    minimums = torch.cat([minimums & 63, last >> 4 | minimums >> 6 << 4], -1)
-    return _half(scale).float() * scales, -_half(minimum).float() * minimums
+    words = _as(data, torch.int32)
+    six_bits, low_four, top_two = (_in_each_byte(mask, words) for mask in (0x3F, 0x0F, 0x30))
+
+    def eight(first_four: Tensor, last_four: Tensor) -> Tensor:
+        halves = first_four & six_bits, last_four & low_four | first_four >> 2 & top_two
+        return torch.stack(halves, -1).view(torch.uint8)
+
+    scales, minimums, last = words.unbind(-1)
+    return _half(scale).float() * eight(scales, last), -_half(minimum).float() * eight(minimums, last >> 4)
 
 
 def _q4_0(blocks: Tensor) -> Decoded:
