@@ -7,7 +7,6 @@ import torch
 
 import tetrad
 from tetrad.backends.cuda import tiling
-from tetrad.backends.cuda.config import WGMMA_CONFIG
 from tetrad.formats.catalog import SCHEMES
 from tetrad.formats.inputs import FP8_INPUT
 from tetrad.packing.weight import layout_of
@@ -15,14 +14,15 @@ from tetrad.runtime import call_cache, choice
 from tetrad.specs.chips import Target
 
 from support import oracle, samples
+from support.backends import case, current_gpu
 from support.oracle import assert_rows, assert_same_bits
 from support.samples import ints
 
 FP8 = {"input_format": "fp8"}
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
-# Besides a scheme and a type, whether the weights are packed for FP8. The emulator runs the first five.
+# Besides a scheme and a type, whether the weights are packed for FP8. The emulator runs the first six.
 FEW = [("int4_g32", BF16, True), ("mxfp4", BF16, True), ("mxfp4", torch.half, False)]
-FEW += [("int4_g64_zeros_fp16", torch.half, False), ("int4_row_zeros", BF16, False)]
+FEW += [("int4_g64_zeros_fp16", torch.half, False), ("int4_row_zeros", BF16, False), ("nvfp4", BF16, False)]
 EVERY = [(scheme, dtype, False) for scheme, dtype in samples.KINDS if FP8_INPUT.meets(SCHEMES[scheme].format)]
 EVERY += [
     (scheme, dtype, True)
@@ -33,16 +33,22 @@ KINDS = pytest.mark.parametrize(
     ("where", "scheme", "dtype", "for_fp8"),
     [
         *(("emulated", *each) for each in FEW),
+        *(case("emulated:sm_89", *each, marks=[pytest.mark.slow]) for each in FEW),
         *(("pytorch", *each) for each in EVERY),
-        *(pytest.param("wgmma", *each, marks=pytest.mark.gpu) for each in EVERY),
+        *(case("wgmma", *each) for each in EVERY),
+        *(case("mma:sm_89", *each) for each in FEW),
+        *(case("mma:sm_120", *each) for each in FEW),
     ],
     indirect=["where"],
     ids=str,
 )
 BOTH = pytest.mark.parametrize("scheme", ["int4_g32", "mxfp4"])
+# On Hopper, ptxas gives mma.sync's FP8 products by converting both sides.
+ON_GPU = [case(name) for name in ("wgmma", "mma:sm_89", "mma:sm_120")]
+KERNELS = pytest.mark.parametrize("backend", ["emulated", case("emulated:sm_89", marks=[pytest.mark.slow]), *ON_GPU])
 
 
-@pytest.fixture(params=["pytorch", "emulated", pytest.param("wgmma", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["pytorch", "emulated", *ON_GPU])
 def where(request, use_backend):
     return use_backend(request.param)
 
@@ -66,6 +72,10 @@ def operands(x):
 
 def weight_values(w, expert):
     exact = oracle.values(w, expert)
+    if w.format == "nvfp4":
+        largest = w.scales[expert].double().abs().max()
+        unit = 8 * w.global_scale[expert].double() / binade((448 / largest).view(1))
+        return nearest(exact / unit) * unit
     if w.format != "int4" or w.group_size not in (32, 64, 128):
         return exact
     row_scales = binade(w.scales[expert]) / 8
@@ -104,7 +114,7 @@ def test_each_weight_is_its_value_in_fp8(where, scheme, dtype, for_fp8):
     p = tetrad.pack(w, **FP8 if for_fp8 else {})
     assert torch.equal(p.unpack().dequantize(), w.dequantize())
     x, experts = torch.eye(256, dtype=dtype, device=where) * 64, torch.zeros(256, dtype=torch.int32, device=where)
-    assert torch.equal(tetrad.grouped_contiguous(x, p, experts, **FP8), (weight_values(w, 0).T * 64).to(dtype))
+    assert torch.equal(tetrad.grouped_contiguous(x, p, experts, **FP8), (weight_values(w, 0).T * 64).float().to(dtype))
 
 
 @KINDS
@@ -120,6 +130,32 @@ def test_a_layer_with_biases(where, scheme, dtype, for_fp8):
     y = tetrad.Experts(*weights, **biases, **FP8)(x, ids, router_weights)
     per_route = {name: bias[ids.flatten() % 3] for name, bias in biases.items()}
     assert_layer(y, routes_of(x, weights, ids, **per_route), router_weights, dtype)
+
+
+@KINDS
+@pytest.mark.slow(on="emulated")
+def test_a_few_tokens(where, scheme, dtype, for_fp8):
+    """Their rows have unlike scales, and some of their routes are skipped or share an expert."""
+    weights = samples.layer_weights(3, 640, 384, where, scheme=scheme)
+    experts = tetrad.Experts(*weights, **FP8)
+    for tokens in 1, 3:
+        x = samples.rows(tokens, 640, device=where, dtype=dtype) * 2.0 ** -torch.arange(tokens, device=where)[:, None]
+        x, (ids, router_weights) = x.to(dtype), samples.routing(tokens, 4, 3, where)
+        assert_layer(experts(x, ids, router_weights), routes_of(x, weights, ids), router_weights, dtype)
+
+
+@pytest.mark.parametrize("below", [0, 1, 7, 13])
+def test_nvfp4_is_as_accurate_however_far_its_scales_lie_below_the_top(where, below):
+    w = samples.weight(2, 64, 64, where, scheme="nvfp4")
+    scales = torch.randint(9, 15, w.scales.shape, **samples.rng(0, where)) * 32.0
+    scales[1] *= 2.0**-below
+    w = tetrad.QuantizedWeight(w.codes, scales.to(E4M3), "nvfp4", global_scale=torch.ones(2, device=where))
+    p, x = tetrad.pack(w), torch.eye(64, dtype=BF16, device=where)
+    first, second = (tetrad.grouped_contiguous(x, p, ints([e] * 64, where), **FP8).T.double() for e in range(2))
+    for got, exact in (first, oracle.values(w, 0)), (second, oracle.values(w, 1)):
+        assert ((got - exact).abs() <= exact.abs() / 16).all()
+    unpacked = p.unpack()
+    assert torch.equal(unpacked.scales.float(), w.scales.float()) and torch.equal(unpacked.global_scale, w.global_scale)
 
 
 @pytest.mark.parametrize("for_fp8", [False, True])
@@ -172,7 +208,7 @@ def test_every_gemm_from_the_copy_that_16_bit_calls_use(where, scheme):
     assert_rows(tetrad.grouped_contiguous(x, p, ids[:, 0]), oracle.gemm(x, w, ids[:, 0]))
 
 
-@pytest.mark.parametrize("backend", ["emulated", pytest.param("wgmma", marks=pytest.mark.gpu)])
+@KERNELS
 @pytest.mark.parametrize("order", [None, "fp8"])
 @pytest.mark.parametrize(
     ("sms", "n", "k", "counts"),
@@ -193,7 +229,7 @@ def test_every_width_and_split(use_backend, backend, order, sms, n, k, counts):
     )
 
 
-@pytest.mark.parametrize("backend", ["emulated", pytest.param("wgmma", marks=pytest.mark.gpu)])
+@KERNELS
 def test_the_widest_tiles_in_the_other_routing_forms(use_backend, backend):
     device = use_backend(backend, 3)
     w, x = samples.weight(2, 72, 96, device), samples.rows(368, 96, device=device)
@@ -203,12 +239,12 @@ def test_the_widest_tiles_in_the_other_routing_forms(use_backend, backend):
     assert_rows(y, product(x, w, samples.masked_experts(counts, 184)))
 
 
-@pytest.mark.parametrize("backend", ["emulated", pytest.param("wgmma", marks=pytest.mark.gpu)])
+@KERNELS
 def test_every_way_to_cut_a_dense_layer(use_backend, backend, monkeypatch):
     device = use_backend(backend, 7)
     w, x = samples.weight(1, 132, 640, device), samples.rows(19, 640, device=device)
     x, bias = x * 2.0 ** (torch.arange(19, device=device) % 5)[:, None].bfloat16(), samples.rows(132, device=device)
-    for way in tiling.candidates(WGMMA_CONFIG, layout_of(tetrad.pack(w)), 19, 7):
+    for way in tiling.candidates(current_gpu(device, FP8_INPUT).config, layout_of(tetrad.pack(w)), 19, 7):
         monkeypatch.setattr(tiling, "choose", lambda *_, way=way: way), call_cache.forget_all()
         for order in ["fp8", None][: 1 + x.is_cuda]:
             y = tetrad.linear(x, tetrad.pack(w, input_format=order), bias, **FP8)
@@ -281,7 +317,7 @@ def test_batch_invariance_and_reloading(where):
     assert_same_bits(experts(*(each[7:9] for each in given)), y[7:9])
 
 
-@pytest.mark.parametrize(("format", "most"), [("int4", 0.072), ("mxfp4", 0.05)])
+@pytest.mark.parametrize(("format", "most"), [("int4", 0.072), ("mxfp4", 0.05), ("nvfp4", 0.072)])
 @pytest.mark.parametrize("backend", ["pytorch", pytest.param("wgmma", marks=pytest.mark.gpu)])
 def test_the_cost_against_16_bit_activations(use_backend, backend, format, most):
     device = use_backend(backend)
@@ -298,7 +334,7 @@ def test_the_cost_against_16_bit_activations(use_backend, backend, format, most)
 
 
 @pytest.mark.gpu
-@BOTH
+@pytest.mark.parametrize("scheme", ["int4_g32", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("k", [2048, 7168, 16384])
 def test_the_accumulator_over_a_long_k(use_backend, scheme, k):
     device = use_backend("wgmma")
@@ -341,11 +377,15 @@ def test_an_ungated_layer_under_torch_compile(unpoisoned):
         assert_same_bits(got, want)
 
 
-@pytest.mark.parametrize(("arch", "setting"), [("sm_100", ""), ("gfx950", ""), ("sm_90", "mma")])
+@pytest.mark.parametrize(
+    ("arch", "setting"), [("sm_100", ""), ("sm_86", ""), ("sm_86", "mma:sm_89"), ("gfx950", ""), ("sm_90", "mma")]
+)
 def test_other_gpus_refuse(arch, setting, monkeypatch):
     monkeypatch.setattr(Target, "of", lambda _: Target("a GPU", arch, 100))
     monkeypatch.setenv("TETRAD_BACKEND", setting)
-    with pytest.raises(ValueError, match=r"'fp8' needs the wgmma backend, but (it needs a Hopper|TETRAD_BACKEND)"):
+    with pytest.raises(
+        ValueError, match=r"'fp8' has no kernel here: for wgmma, (it needs a Hopper|TETRAD_BACKEND).* for mma, "
+    ):
         choice.backend.__wrapped__(torch.device("cuda", 0), FP8_INPUT)
     monkeypatch.setenv("TETRAD_BACKEND", "pytorch")
     with pytest.warns(RuntimeWarning, match="much slower"):
@@ -357,9 +397,9 @@ def test_refusals():
     p, scale, odd = tetrad.pack(w), torch.ones(2, 1), tetrad.pack(samples.weight(1, 32, 72, scheme="int4_row"))
     for given, options, message in (
         (
-            (x, tetrad.pack(samples.weight(1, 32, 64, scheme="nvfp4"))),
+            (x, tetrad.pack(samples.weight(1, 32, 64, scheme="iq4"))),
             FP8,
-            "needs int4 or mxfp4 weights, but p is nvfp4",
+            "needs int4 or mxfp4 or nvfp4 weights, but p is iq4",
         ),
         ((x, tetrad.pack(w, **FP8)), {}, "p was packed for input_format='fp8'"),
         ((x, tetrad.pack(w, input_format="mxfp4")), FP8, "p was packed for input_format='mxfp4'"),

@@ -73,7 +73,7 @@ def test_int4_compiles_without_spills_or_serialised_wgmma(folder, capsys, activa
 def test_the_small_kernels_compile_as_cleanly():
     for order in Order.FRAGMENTS, Order.TABLES:
         assert_clean(programs.quantize(WGMMA_CONFIG, order))
-    assert_clean(floors.read_program())
+    assert_clean(floors.read_program()), assert_clean(floors.multiply_program())
 
 
 @pytest.mark.parametrize(
@@ -87,6 +87,8 @@ def test_the_small_kernels_compile_as_cleanly():
                 *(layer(scheme, scheme, dtype=dtype) for scheme, dtype in OTHER_DECODES),
                 *(layer(scheme, scheme, kind=FP8_INPUT) for scheme in FP8_SCHEMES[1:]),
                 layer("affine4", "int8_g16"),
+                layer("nvfp4", "nvfp4", kind=FP8_INPUT),
+                programs.dense(WGMMA_CONFIG, operands("affine8_g32")),
             )
         ),
     ],
@@ -105,6 +107,8 @@ def test_every_format_compiles_as_cleanly(scheme, dtype):
         programs.gemm(WGMMA_CONFIG, one),
         programs.dense(WGMMA_CONFIG, one),
         layer(scheme, scheme, dtype=dtype),
+        programs.few_token_dense(WGMMA_CONFIG, one),
+        programs.few_token_layer(WGMMA_CONFIG, operands(scheme, scheme, dtype=dtype), "silu", True),
     ):
         assert_clean(program)
     if FP8_INPUT.meets(SCHEMES[scheme].format):
@@ -144,20 +148,20 @@ def test_compile_takes_formats_a_dtype_and_an_activation(folder, monkeypatch, ca
     assert cli.main(arguments.split()) == 0
     kinds = "gemm", "dense", "layer_situ", "few_token_dense", "few_token_layer_situ"
     names = {f"{kind}_{scheme}_f16" for kind in kinds for scheme in ("nvfp4", "int4_row_zeros")}
-    assert set(re.findall(r"(\w+): compiled", capsys.readouterr().out)) == {"routing", "select_experts", *names}
+    assert set(re.findall(r"(\w+): compiled", capsys.readouterr().out)) == {"routing_128", "select_experts", *names}
 
 
 def test_compile_for_fp8_activations(folder, monkeypatch, capsys):
     monkeypatch.setattr(compiler, "_compile", lambda *_: compiler.Binary(b"", "", cached=False))
     arguments = ["compile", "--input-format", "fp8", "--activation", "silu"]
     assert cli.main([*arguments, "--format", "int4_g32", "--format", "mxfp4_w4a8"]) == 0
-    kinds = "gemm", "dense", "layer_silu", "layer_silu_ungated"
+    kinds = "gemm", "dense", "layer_silu", "layer_silu_ungated", "few_token_layer_silu", "few_token_layer_silu_ungated"
     names = {f"{kind}_{scheme}_bf16_fp8" for kind in kinds for scheme in FP8_SCHEMES}
-    names |= {"routing", "select_experts", "quantize", "routing_w4a8", "quantize_w4a8"}
+    names |= {"routing_128", "select_experts", "quantize", "routing_184", "quantize_w4a8"}
     assert set(re.findall(r"(\w+): compiled", capsys.readouterr().out)) == names
     for more, message in (
-        (["--format", "nvfp4"], "but --format is nvfp4"),
-        (["--arch", "sm_100"], "only for --arch sm_90"),
+        (["--format", "iq4"], "but --format is iq4"),
+        (["--arch", "sm_100"], "only for --arch sm_89, sm_90, sm_120, sm_121, not"),
     ):
         assert cli.main([*arguments, *more]) == 1 and message in capsys.readouterr().err
 

@@ -16,7 +16,7 @@ from tetrad.backends.cuda import compiler
 from tetrad.backends.cuda import programs as cuda_programs
 from tetrad.backends.cuda.config import mma_config
 from tetrad.formats.catalog import ALL_SCHEMES
-from tetrad.formats.inputs import UNQUANTIZED
+from tetrad.formats.inputs import FP8_INPUT, UNQUANTIZED
 from tetrad.specs.chips import CHIPS
 
 from support import samples
@@ -57,6 +57,19 @@ def test_the_mma_kernels(arch, depth):
             assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"} and f"'{arch}'" in log, log
             assert set(re.findall(r"entry function '(\w{7})", log)) == {"tetrad_"}, log
             assert "warning" not in log and max(map(int, re.findall(r"Used (\d+) registers", log))) <= 168, log
+
+
+@pytest.mark.parametrize("scheme", ["int4_g32_w4a8", *(pytest.param(each, marks=pytest.mark.slow) for each in FORMATS)])
+@pytest.mark.parametrize("arch", ["sm_89", "sm_120", "sm_121"])
+def test_fp8_uses_the_native_instruction(arch, scheme, tmp_path):
+    assert [name for name, chip in CHIPS.items() if chip.fp8_in_mma_sync] == ["sm_89", "sm_120", "sm_121"]
+    operands = cuda_programs.Operands((ALL_SCHEMES[scheme],) * 2, FP8_INPUT, torch.bfloat16)
+    for program in cuda_programs.layer, cuda_programs.few_token_layer:
+        binary = compiler.build(program(mma_config(arch), operands, "silu", True), arch)
+        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", binary.log)) == {"0"}, binary.log
+        (tmp_path / "kernel.cubin").write_bytes(binary.cubin)
+        assembly = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", tmp_path / "kernel.cubin"])
+        assert set(re.findall(rb"\b[A-Z]MMA", assembly)) == {b"QMMA"}
 
 
 @pytest.mark.parametrize("arch", ["sm_86", pytest.param("sm_80", marks=pytest.mark.slow)])

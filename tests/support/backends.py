@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from tetrad.backends.cuda.config import WGMMA_CONFIG, mma_config
-from tetrad.formats.inputs import FP4, UNQUANTIZED
+from tetrad.formats.inputs import FP4, FP8_INPUT, UNQUANTIZED
 from tetrad.runtime import call_cache, choice
 from tetrad.specs.chips import Target, default_device
 
@@ -107,8 +107,9 @@ def use_backend(request, monkeypatch):
                 assert choice.choose(Target.of(default_device())).name == family
             except ValueError as error:
                 pytest.skip(str(error))
-            for kind in choice.choose(Target.of(default_device())).input_kinds if sms and family != "triton" else ():
-                monkeypatch.setattr(current_gpu(default_device(), kind), "sms", sms)
+            if sms and family != "triton":
+                for kind in (UNQUANTIZED, FP8_INPUT) if takes_fp8(default_device()) else (UNQUANTIZED,):
+                    monkeypatch.setattr(current_gpu(default_device(), kind), "sms", sms)
             return default_device()
         return torch.device("cpu")
 
@@ -119,7 +120,7 @@ def use_backend(request, monkeypatch):
 def takes_fp8(device):
     """Whether the backend that is in use does."""
     if device.type != "cpu":
-        return choice.choose(Target.of(device)).name == "wgmma"
+        return choice.choose(Target.of(device), FP8_INPUT).name != "pytorch"
     gpu = getattr(choice.backend(device, UNQUANTIZED), "gpu", None)
     return gpu is None or getattr(gpu.config, "wgmma", False)
 

@@ -17,6 +17,7 @@ from tetrad.specs import activations, checks
 from tetrad.specs.adapters import Adaptation
 from tetrad.specs.dtypes import INDICES, INT32
 from tetrad.specs.routing import Masked, TopK
+from tetrad.specs.selection import Logits, Selection, SelectionTensors
 
 
 class Experts(PackedModule):
@@ -30,8 +31,8 @@ class Experts(PackedModule):
             If their formats differ, both are held in the narrowest one that has all their values.
         down: [E, H, I], in any format. With `input_format`, all three need one format and one type of scales.
         activation: "silu", "gelu", "gelu_tanh", "relu2", "gpt_oss_swiglu" or "situ".
-        input_format: x and the intermediate are quantized to it. "fp8" is for INT4 and MXFP4 weights, and "mxfp4" and
-            "nvfp4" for weights of that format.
+        input_format: x and the intermediate are quantized to it. "fp8" is for INT4, MXFP4 and NVFP4 weights, and
+            "mxfp4" and "nvfp4" for weights of that format.
         batch_invariant: a token's bits are the same in any batch, at any position. Small batches get slower.
         limit: first cap the gate at `limit`, and clip up to [-limit, limit].
         alpha, beta: the constants of "gpt_oss_swiglu" (1.702 and 1) or "situ" (4 and 25).
@@ -182,6 +183,13 @@ def run_adapted(experts: Experts, x: Tensor, topk_ids: Tensor, topk_weights: Ten
     """For a caller that owns the factors."""
     routing = TopK(topk_ids, topk_weights, experts.expert_map)
     return experts._runner.run_adapted(experts._tensors(x, None), routing, adaptation)
+
+
+def run_from_logits(
+    experts: Experts, x: Tensor, selection: Selection, to_select: SelectionTensors, out: Tensor | None
+) -> Tensor:
+    routing = Logits(*to_select, experts._buffers["expert_map"])
+    return experts._runner.run_from_logits(selection, experts._tensors(x, None), routing, out)
 
 
 def _check_columns(columns: Tensor, shape: checks.Shape, hidden: int) -> None:

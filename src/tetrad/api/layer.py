@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from tetrad.api import arguments
-from tetrad.backends.operations import Layer, LayerLauncher, LayerTensors
+from tetrad.backends.operations import Layer, LayerLauncher, LayerTensors, LogitsLauncher
 from tetrad.runtime import calls, choice, differentiable, operators, prepare, slices
 from tetrad.specs import checks
 from tetrad.specs.adapters import NO_ADAPTERS, Adaptation
 from tetrad.specs.dtypes import FLOATS, INDICES
 from tetrad.specs.limits import MAX_EXPERTS, MAX_RANK, MAX_TOP_K
 from tetrad.specs.routing import LayerRouting, Masked, TopK
+from tetrad.specs.selection import Chosen, Logits, Selection
 
 
 class LayerRunner:
@@ -33,6 +34,12 @@ class LayerRunner:
     def run(self, tensors: LayerTensors, routing: LayerRouting, out: Tensor | None = None) -> Tensor:
         """As `Experts.forward` for a TopK routing, and as `Experts.masked` for a Masked one."""
         return calls.run(self._operation, tensors, routing, out)
+
+    def run_from_logits(
+        self, selection: Selection, tensors: LayerTensors, routing: Logits, out: Tensor | None = None
+    ) -> Tensor:
+        """With the router's choice. It is for an eager call without gradients, whose logits have been checked."""
+        return calls.run(_FromLogitsOperation(self._operation, self.layer, selection), tensors, routing, out)
 
     def run_adapted(
         self, tensors: LayerTensors, routing: TopK, adaptation: Adaptation, out: Tensor | None = None
@@ -93,6 +100,27 @@ class _LayerOperation:
         if self._layer.input_kind.quantizes:
             return None
         return differentiable.layer(self.text, tensors, routing, NO_ADAPTERS)
+
+
+class _FromLogitsOperation:
+    def __init__(self, after_the_choice: _LayerOperation, layer: Layer, selection: Selection) -> None:
+        self._after_the_choice, self._layer, self._selection = after_the_choice, layer, selection
+        self.settings = after_the_choice.settings, selection
+
+    def check(self, tensors: LayerTensors, routing: Logits, out: Tensor | None) -> Tensor:
+        return self._after_the_choice.check(tensors, routing.empty_top_k(self._selection.top_k), out)
+
+    def prepare(self, tensors: LayerTensors, routing: Logits, out: Tensor) -> LogitsLauncher:
+        return prepare.layer_from_logits(self._layer, self._selection, tensors, routing, out)
+
+    def trace(self, tensors: LayerTensors, routing: Logits, out: Tensor) -> None:
+        """Some argument is of a subclass of Tensor."""
+        chosen = Chosen.empty(routing.logits, self._selection.top_k)
+        operators.trace_select(self._selection, routing.to_select, chosen)
+        self._after_the_choice.trace(tensors, TopK(*chosen, routing.expert_map), out)
+
+    def with_gradient(self, tensors: LayerTensors, routing: Logits) -> None:
+        return None
 
 
 def _check_adaptation(layer: Layer, adaptation: Adaptation, x: Tensor) -> None:

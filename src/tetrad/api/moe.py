@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from tetrad.api.adapters import Adapters
-from tetrad.api.experts import Experts
-from tetrad.api.router import Router
-from tetrad.runtime import call_cache
+from tetrad.api.experts import Experts, run_from_logits
+from tetrad.api.router import Router, before_the_choice
+from tetrad.runtime import call_cache, gradients
 from tetrad.specs import checks
 from tetrad.specs.dtypes import SIXTEEN_BITS
 from tetrad.specs.selection import LOGIT_TYPES
@@ -67,6 +67,8 @@ class MoE(nn.Module):
             checks.tensor("out", out, (x.dtype,), tuple(x.shape), x.device)
 
         def routed(out: Tensor | None = None) -> Tensor:
+            if adapters is None and adapter_ids is None and self._may_join_its_parts(x, logits):
+                return run_from_logits(self.experts, x, *before_the_choice(self.router, x, logits), out)
             topk_ids, topk_weights = self.router(x) if logits is None else self.router.select(logits)
             y: Tensor = self.experts(x, topk_ids, topk_weights, out=out, adapters=adapters, adapter_ids=adapter_ids)
             return y
@@ -77,6 +79,20 @@ class MoE(nn.Module):
         if is_small and not (x.requires_grad and torch.is_grad_enabled()):
             return _side_by_side(routed, shared, x, out)
         return _sum(routed(), shared(x), out)
+
+    def _may_join_its_parts(self, x: Tensor, logits: Tensor | None) -> bool:
+        """One token's first expert kernel can make the router's choice, unless something must see that on its own."""
+        if not call_cache.is_plain_eager(x) or x.shape[0] != 1:
+            return False
+        if torch.is_grad_enabled() and gradients.requiring_grad((x, logits, *self.router._buffers.values())):
+            return False
+        return _is_unobserved(self.router, Router) and _is_unobserved(self.experts, Experts)
+
+
+def _is_unobserved(module: nn.Module, kind: type) -> bool:
+    """Whether a call of it is nothing but that class's `forward`."""
+    hooks = module._forward_hooks or module._forward_pre_hooks
+    return type(module) is kind and not hooks and "forward" not in vars(module)
 
 
 def _side_by_side(routed: Callable[[], Tensor], shared: nn.Module, x: Tensor, out: Tensor | None) -> Tensor:

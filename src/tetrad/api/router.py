@@ -74,23 +74,28 @@ class Router(PackedModule):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """x [T, H] -> topk_ids in int32 and topk_weights in FP32, both [T, top_k], with the best expert first."""
-        if (weight := self._buffers["weight"]) is None:
-            raise ValueError("this Router has no weight, so it needs logits: call select(logits), or give them to MoE")
-        checks.tensor("x", x, LOGIT_TYPES, ("tokens", weight.shape[1]), weight.device)
-        return self._choose(logits_of(x, weight), self._buffers["bias"])
+        return choose(self._selection, self._from_x(x))
 
     def select(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The same from logits [T, experts], in FP32 or 16 bits. It is one launch."""
+        return choose(self._selection, self._from_logits(logits))
+
+    def _from_x(self, x: Tensor) -> SelectionTensors:
+        if (weight := self._buffers["weight"]) is None:
+            raise ValueError("this Router has no weight, so it needs logits: call select(logits), or give them to MoE")
+        checks.tensor("x", x, LOGIT_TYPES, ("tokens", weight.shape[1]), weight.device)
+        return self._to_select(logits_of(x, weight), self._buffers["bias"])
+
+    def _from_logits(self, logits: Tensor) -> SelectionTensors:
         checks.tensor("logits", logits, LOGIT_TYPES, ("tokens", self.num_experts or "experts"))
         self._check_count("logits", logits.shape[1])
         for vector in self._buffers.values():  # as attributes they go through a slow __getattr__
             if vector is not None and vector.ndim == 1 and vector.device != logits.device:
                 checks.tensor("logits", logits, LOGIT_TYPES, device=vector.device)
-        return self._choose(logits, None)
+        return self._to_select(logits, None)
 
-    def _choose(self, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        tensors = SelectionTensors(logits, bias, self._buffers["selection_bias"], self._buffers["expert_scale"])
-        return choose(self._selection, tensors)
+    def _to_select(self, logits: Tensor, bias: Tensor | None) -> SelectionTensors:
+        return SelectionTensors(logits, bias, self._buffers["selection_bias"], self._buffers["expert_scale"])
 
     def _check_count(self, name: str, experts: int) -> None:
         top_k, groups, kept = self.top_k, self._selection.groups, self._selection.kept_groups
@@ -106,6 +111,11 @@ class Router(PackedModule):
     def extra_repr(self) -> str:
         settings = {"experts": self.num_experts, "hidden": self.hidden_size} | self._selection._asdict()
         return ", ".join(f"{name}={value}" for name, value in settings.items())
+
+
+def before_the_choice(router: Router, x: Tensor, logits: Tensor | None) -> tuple[Selection, SelectionTensors]:
+    """The checked arguments of `choose`."""
+    return router._selection, router._from_x(x) if logits is None else router._from_logits(logits)
 
 
 def logits_of(x: Tensor, weight: Tensor) -> Tensor:

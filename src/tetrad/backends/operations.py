@@ -1,7 +1,7 @@
 """What a backend is given, and what it must provide."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from tetrad.formats.inputs.base import InputKind
 from tetrad.packing.layout import Layout
 from tetrad.specs.activations import Activation
 from tetrad.specs.routing import GemmRouting, Indexed, LayerRouting
-from tetrad.specs.selection import Chosen, Selection, SelectionTensors
+from tetrad.specs.selection import Chosen, Logits, Selection, SelectionTensors
 from tetrad.specs.sizes import round_up
 
 VECTOR = 8  # values that the kernels move at a time
@@ -77,6 +77,7 @@ def intermediate_in(workspace: Tensor, layer: Layer, routes: int, dtype: torch.d
 # (tensors, routing, out)
 GemmLauncher = Callable[[GemmTensors, GemmRouting, Tensor], None]
 LayerLauncher = Callable[[LayerTensors, LayerRouting, Tensor], None]
+LogitsLauncher = Callable[[LayerTensors, Logits, Tensor], None]
 
 
 class Backend(Protocol):
@@ -104,3 +105,13 @@ class Backend(Protocol):
 
         A call leaves its intermediate at the start of the workspace, for `intermediate_in`.
         """
+
+
+@runtime_checkable
+class ChoosingBackend(Protocol):
+    """One that can make a router's choice within some layers' launches."""
+
+    def layer_from_logits(
+        self, layer: Layer, selection: Selection, tensors: LayerTensors, routing: Logits, out: Tensor
+    ) -> LogitsLauncher | None:
+        """The same bits as `select` and then `layer`, from arguments like theirs. None if those two are as fast."""

@@ -33,6 +33,7 @@ TP8 = Shape("Kimi TP8", 384, 7168, 256, 8, shared_width=256)
 QWEN = Shape("Qwen3-30B-A3B", 128, 2048, 768, 8)
 SMALL = Shape("small Kimi", 12, 896, 256, 8)
 QWEN_36 = Shape("Qwen3.6-35B-A3B", 256, 2048, 512, 8)
+MIXTRAL = Shape("Mixtral-8x7B", 8, 4096, 14336, 2)
 GPT_OSS = Shape("gpt-oss-120b MXFP4", 128, 2880, 2880, 4, "mxfp4", gpt_oss=True)
 
 MASKED_CAPACITY = 256
@@ -128,11 +129,7 @@ LAYER = [
 # Shapes that no constant was tuned on.
 OTHER = [
     Case(shape, "layer", tokens)
-    for shape in (
-        Shape("gpt-oss-120b shape", 128, 2880, 2880, 4),
-        QWEN_36,
-        Shape("Mixtral-8x7B", 8, 4096, 14336, 2),
-    )
+    for shape in (Shape("gpt-oss-120b shape", 128, 2880, 2880, 4), QWEN_36, MIXTRAL)
     for tokens in (1, 32, 2048)
 ]
 
@@ -164,9 +161,21 @@ _DECODING = {TP8: 8, QWEN: 8, in_scheme(QWEN_36, "nvfp4"): 8, GPT_OSS: 4, EP8: 2
 STEPS = [
     Case(shape, "layer", tokens, in_steps=True, shared=shared)
     for shape, most in _DECODING.items()
-    for shared, counts in ((False, (1, 2, 4, 8)), (True, (2, 4)))
+    for shared, counts in ((False, (1, 2, 4, 8)), (True, (2, 4, 8)))
     for tokens in counts
     if tokens <= most
+]
+FP8_STEPS = [Case(in_fp8(shape), "layer", 1, in_steps=True) for shape in (TP8, QWEN, EP8)]
+# Shapes that the rule for a few tokens was not fitted to.
+OTHER_STEPS = [
+    Case(shape, "layer", 1, in_steps=True)
+    for shape in (
+        MIXTRAL,
+        Shape("GLM-4.5-Air", 128, 4096, 1408, 8),
+        Shape("Qwen3-Next", 512, 2048, 512, 10),
+        Shape("Qwen3-235B TP4", 128, 4096, 384, 8),
+        Shape("DeepSeek-V2-Lite", 64, 2048, 1408, 6),
+    )
 ]
 
 ROUTED = [
@@ -191,7 +200,8 @@ W4A4 = [Case(in_fp4(EP8, format), "layer", tokens) for format in ("mxfp4", "nvfp
 FP8 = [
     Case(in_fp8(shape), "layer", tokens) for shape in (EP8, in_scheme(EP8, "mxfp4")) for tokens in (1, 40, 256, 2048)
 ]
+NVFP4_FP8 = [Case(in_fp8(in_scheme(EP8, "nvfp4")), "layer", tokens) for tokens in (256, 2048)]
 
 SUITES = {"gemm": GEMM, "layer": LAYER, "other": OTHER, "formats": KIMI_FORMATS + MODELS}
-SUITES |= {"dense": DENSE_DECODING + DENSE, "backends": BACKENDS + W4A4, "fp8": FP8, "steps": STEPS, "gguf": GGUF}
-SUITES |= {"routed": ROUTED, "adapters": ADAPTERS}
+SUITES |= {"dense": DENSE_DECODING + DENSE, "backends": BACKENDS + W4A4, "fp8": FP8 + NVFP4_FP8, "gguf": GGUF}
+SUITES |= {"steps": STEPS + FP8_STEPS + OTHER_STEPS, "routed": ROUTED, "adapters": ADAPTERS}

@@ -33,12 +33,8 @@ def measure(device: torch.device) -> dict[str, float]:
     costs["host_us"] = _host_microseconds(call_with(1))
     costs["new_token_count_us"] = _first_call_microseconds([call_with(tokens) for tokens in range(64, 1, -1)])
     for tokens in 16384, 163840:
-        call, shape = call_with(tokens), cases.EP8
-        scratch = _peak_bytes(call) - tokens * shape.hidden * 2
-        costs[f"scratch_{tokens}_tokens_mib"] = scratch / 2**20
-        costs[f"routing_{tokens}_tokens_mib"] = (
-            scratch - tokens * shape.top_k * (shape.hidden + shape.intermediate) * 2
-        ) / 2**20
+        call = call_with(tokens)
+        costs[f"scratch_{tokens}_tokens_mib"] = (_peak_bytes(call) - tokens * cases.EP8.hidden * 2) / 2**20
         costs[f"time_{tokens}_tokens_ms"] = timing.microseconds(call, device, timing.SUSTAINED) / 1e3
     return costs
 

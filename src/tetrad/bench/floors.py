@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from ctypes import c_uint64, c_void_p
+from ctypes import c_int32, c_uint64, c_void_p
 from importlib import resources
 
 import torch
@@ -17,11 +17,37 @@ from tetrad.specs.chips import Target
 
 _ReadArgs = arguments.struct("ReadArgs", data=c_void_p, bytes=c_uint64)
 _READ_SHARED_BYTES = 129 * 1024  # its copies, and their barriers
+_MultiplyArgs = arguments.struct("MultiplyArgs", operands=c_void_p, sums=c_void_p, rounds=c_int32)
+_MULTIPLY_THREADS, _MULTIPLY_VALUES, _MULTIPLY_ROUNDS = 256, 48, 8192  # the values are those of one thread
+_WARP_FLOPS_PER_ROUND = 2 * 32 * 64 * 16
+
+
+def _program(name: str, struct: arguments.Struct) -> Program:
+    source = resources.files(__package__).joinpath(f"{name}.cuh").read_text("utf-8")
+    return programs.with_headers(name, WGMMA_CONFIG.prelude + source + arguments.assertions(struct))
 
 
 def read_program() -> Program:
-    source = resources.files(__package__).joinpath("read.cuh").read_text("utf-8")
-    return programs.with_headers("read", WGMMA_CONFIG.prelude + source + arguments.assertions(_ReadArgs))
+    return _program("read", _ReadArgs)
+
+
+def multiply_program() -> Program:
+    return _program("multiply", _MultiplyArgs)
+
+
+def mma_sync_tflops(device: torch.device, method: timing.Method) -> float:
+    """The rate of a bare loop of that instruction, on any NVIDIA GPU from Ampere on."""
+    from tetrad.backends.cuda.driver import DriverDevice
+
+    target = Target.of(device)
+    shape = LaunchShape(2 * target.sms, _MULTIPLY_THREADS)
+    operands = torch.randn(shape.blocks * shape.threads, _MULTIPLY_VALUES, dtype=torch.bfloat16, device=device)
+    sums = operands.new_empty(len(operands), dtype=torch.float32)
+    args = _MultiplyArgs(operands=operands.data_ptr(), sums=sums.data_ptr(), rounds=_MULTIPLY_ROUNDS)
+    gpu = DriverDevice(device.index, target.arch, overlap=False)
+    launch = gpu.prepare(multiply_program(), "multiply_only", shape, args)
+    flops = len(operands) // 32 * _MULTIPLY_ROUNDS * _WARP_FLOPS_PER_ROUND
+    return flops / timing.microseconds(lambda: gpu.launch([launch]), device, method) / 1e6
 
 
 def _reader(device: torch.device) -> Callable[[Tensor], object]:

@@ -18,7 +18,7 @@ from tetrad.formats.seeded import seeded_weight
 from tetrad.formats.slices import Part
 from tetrad.formats.weight import QuantizedWeight, encoded_of, format_of, rows_of, shared_input_scale, with_encoded
 from tetrad.formats.widening import describe
-from tetrad.packing import packer
+from tetrad.packing import global_shifts, packer
 from tetrad.specs import activations
 from tetrad.specs.adapters import LowRank
 from tetrad.specs.sizes import ceil_div
@@ -206,5 +206,6 @@ class Workload:
         values = format_of(w).dequantize(rows, torch.float64)
         if (kind := self.case.shape.input_kind).quantizes:
             scheme = packer.choose_scheme([packer.Projection("w", each) for each in self.weights], UNQUANTIZED)
-            values = kind.weight_values(scheme, values, rows.scales)
+            shift = 1 if w.global_scale is None else 2.0 ** int(global_shifts.exponents(w, scheme)[expert])
+            values = kind.weight_values(scheme, values * shift, rows.scales) / shift
         return values[0] if w.global_scale is None else values[0] * w.global_scale[expert]

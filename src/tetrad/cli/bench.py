@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from tetrad.bench import cases, costs, timing
+from tetrad.bench import cases, costs, floors, timing
 from tetrad.bench.rivals import RIVALS
 from tetrad.bench.runner import Row, Runner
 from tetrad.bench.workloads import Model, random_model
@@ -26,7 +26,7 @@ from tetrad.formats import catalog, inputs
 from tetrad.formats.rounding import Rounding
 from tetrad.formats.weight import format_of
 from tetrad.runtime import choice
-from tetrad.runtime.options import PYTORCH
+from tetrad.runtime.options import MMA, PYTORCH
 from tetrad.specs.activations import FORMULAS
 from tetrad.specs.chips import Target, chip, default_device
 from tetrad.specs.files import write_atomically
@@ -115,6 +115,9 @@ def _run(args: argparse.Namespace) -> None:
         print(f"\nAll {len(labels)} cases passed: each was checked against float64. Two times are gate_up / down.")
     if "backends" in suites:
         print(*_fastest_backends(report["rows"], backend), sep="\n")
+        if MMA.chip_refusal(target.arch) is None:
+            save(mma_sync_tflops=floors.mma_sync_tflops(device, method))
+            print(f"A bare loop of mma.sync: {report['mma_sync_tflops']:.4g} TFLOP/s")
     if "costs" in suites:
         save(costs=costs.measure(device))
         print(*(f"{name}: {value:.4g}" for name, value in report["costs"].items()), sep="\n")

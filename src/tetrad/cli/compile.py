@@ -93,8 +93,9 @@ def _schemes_by_backend(arch: str, args: argparse.Namespace) -> dict[BackendOpti
         if kind.quantizes and len(schemes) > 1:
             raise ValueError(f"--format {name} is a mixed layer, which takes no --input-format")
         backend = choice.choose(Target(arch, arch), kind)
-        if kind is inputs.FP8_INPUT and backend is not WGMMA:
-            raise ValueError(f"FP8 activations have kernels only for --arch sm_90, not for {arch}")
+        if kind is inputs.FP8_INPUT and backend is PYTORCH:
+            others = [each for each in CHIPS if choice.choose(Target(each, each), kind) is not PYTORCH]
+            raise ValueError(f"FP8 activations have kernels only for --arch {', '.join(others)}, not for {arch}")
         if backend is PYTORCH:
             raise ValueError(f"{name} on {arch} needs Triton, which `pip install .[compile]` brings")
         by_backend.setdefault(backend, []).append(schemes)

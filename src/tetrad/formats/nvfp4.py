@@ -1,6 +1,6 @@
 """NVFP4: fp4 * an E4M3 scale for each 16 * an FP32 global scale for each matrix.
 
-Its scales span too little to need a row scale. Without one, small rows would fall below E4M3, so it has no FP8 decode.
+Its scales span too little to need a row scale.
 """
 
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ from tetrad.formats.fp4 import FP4_MAX, SIGN_BITS, Fp4
 _STORED_MULTIPLE = 128
 _FP16_BITS_DROPPED = 7
 _E4M3_MAGNITUDE_BITS = 0x7F
+_FP8_UNIT = 8  # in which the largest weight, 6 * 448, fits E4M3
 # A search tries the scales that lie these many E4M3 values from the usual one. They fit if that is at most 256.
 _SEARCHED_OFFSETS = -2, -1, 1, 2, 3, 4, 5, 6
 _LARGEST_USUAL_IN_SEARCH = 256.0
@@ -26,6 +27,7 @@ class Nvfp4(Fp4):
     group_sizes = (16,)
     scale_dtypes = (torch.float8_e4m3fn,)
     has_global_scale = True
+    decodes_to_fp8 = True
     block_scaled_order = Order.BLACKWELL
     scale_rotation = 4  # to the low five bits of BF16's exponent, and the top three of its mantissa
 
@@ -39,6 +41,10 @@ class Nvfp4(Fp4):
     def other_scales(self, groups: Tensor, usual: Tensor) -> Iterator[Tensor]:
         for offset in _SEARCHED_OFFSETS:
             yield (usual.view(torch.int8) + offset).clamp_(min=0).view(usual.dtype)
+
+    def values_in_fp8(self, scheme: Scheme, values: Tensor, scales: Tensor) -> Tensor:
+        """Each is rounded again, under the scales as packing/global_shifts.py leaves them."""
+        return (values / _FP8_UNIT).float().to(torch.float8_e4m3fn).to(values.dtype) * _FP8_UNIT
 
     def row_scale_bytes(self, scheme: Scheme) -> int:
         return 0

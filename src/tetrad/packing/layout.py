@@ -11,9 +11,9 @@ from tetrad.packing.orders.permutation import PANEL_ROWS
 from tetrad.specs.sizes import ceil_div
 
 # The section of global scales is a cache line, so that every expert starts on one. It holds 8 copies of the even and
-# the odd rows' scale, and then the input scale.
+# the odd rows' scale, then the input scale, and then those rows' exponents of global_shifts.py.
 _GLOBAL_SCALE_BYTES = 128
-_INPUT_SCALE_START = 64
+_INPUT_SCALE_START, _GLOBAL_SHIFTS_START = 64, 68
 
 
 class SectionBytes(NamedTuple):
@@ -30,6 +30,7 @@ class Sections(NamedTuple):
     row_scales: Tensor  # bytes [E, N, 0 to 2]
     global_scales: Tensor  # FP32 [E, copy, row parity]
     input_scale: Tensor  # FP32 [E, 1]: the same in every expert, and 0 for none
+    global_shifts: Tensor  # bytes [E, row parity]
     bias: Tensor  # FP32 [E, N]
 
 
@@ -80,6 +81,7 @@ class Layout(NamedTuple):
             row_scales=row_scales.unflatten(1, (self.panels * PANEL_ROWS, -1))[:, : self.n],
             global_scales=global_scales[:, :_INPUT_SCALE_START].view(torch.float32).unflatten(1, (-1, 2)),
             input_scale=global_scales[:, _INPUT_SCALE_START:].view(torch.float32)[:, :1],
+            global_shifts=global_scales[:, _GLOBAL_SHIFTS_START:][:, :2],
             bias=bias.view(torch.float32)[:, : self.n],
         )
 

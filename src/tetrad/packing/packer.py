@@ -16,6 +16,7 @@ from tetrad.formats.catalog import check_meets
 from tetrad.formats.inputs.base import InputKind
 from tetrad.formats.slices import Part, parts, stacked
 from tetrad.formats.weight import QuantizedWeight, format_of, rows_of, shared_input_scale
+from tetrad.packing import global_shifts
 from tetrad.packing.layout import Layout
 from tetrad.packing.orders.permutation import PANEL_ROWS
 from tetrad.specs.limits import MAX_EXPERTS
@@ -103,12 +104,18 @@ def write(projections: Sequence[Projection], layout: Layout, data: Tensor) -> No
         if bias is not None:
             target.bias[:, parity::count] = bias
         if w.global_scale is not None:
-            target.global_scales[..., parity::count] = w.global_scale.reshape(-1, 1, 1)
+            exponents = global_shifts.exponents(w, layout.scheme)
+            target.global_shifts[:, parity::count] = exponents[:, None]
+            target.global_scales[..., parity::count] = global_shifts.shifted(
+                w.global_scale.reshape(-1, 1, 1), -exponents
+            )
 
     for part in parts(len(data), layout.n, layout.k):
         own = Part(part.experts, slice(part.rows.start // count, part.rows.stop // count))
+        shifts = target.global_shifts[part.experts]
         stored, row_scales = zip(
-            *(_stored(each.weight, own, layout.scheme, data.device) for each in projections), strict=True
+            *(_stored(each.weight, own, layout.scheme, shifts[:, i : i + 1]) for i, each in enumerate(projections)),
+            strict=True,
         )
         target.row_scales[part] = _alternated(row_scales)
         target.body[part.experts, _panels(part.rows)] = layout.to_body(Encoded.join(list(stored), _alternated))
@@ -131,10 +138,16 @@ def unpack(layout: Layout, data: Tensor, projections: int) -> list[tuple[Quantiz
 
     def projection(parity: int) -> tuple[QuantizedWeight, Tensor | None]:
         own = slice(None), slice(parity, None, projections)
+        rows, global_scale = whole.map(lambda tensor: tensor[own]), None
+        if scheme.format.has_global_scale:
+            exponents = sections.global_shifts[:, parity].int()
+            global_scale = global_shifts.shifted(sections.global_scales[:, 0, parity], exponents)
+            for part in parts(*rows.scales.shape):
+                rows.scales[part] = global_shifts.shifted(rows.scales[part], -exponents[part.experts])
         weight = QuantizedWeight(
-            **whole.map(lambda tensor: tensor[own])._asdict(),
+            **rows._asdict(),
             format=scheme.format.name,
-            global_scale=sections.global_scales[:, 0, parity].clone() if scheme.format.has_global_scale else None,
+            global_scale=global_scale,
             input_scale=sections.input_scale.flatten().clone() if sections.input_scale.any() else None,
         )
         return weight, sections.bias[own].clone() if layout.has_bias else None
@@ -143,16 +156,18 @@ def unpack(layout: Layout, data: Tensor, projections: int) -> list[tuple[Quantiz
 
 
 def read(layout: Layout, data: Tensor, part: Part) -> Encoded:
-    """The part's rows start and stop on a panel's edge."""
+    """The part's rows start and stop on a panel's edge. Their scales go with the stored global scales."""
     source, scheme = layout.sections(data), layout.scheme
     row_scales = source.row_scales[part]
     rows = layout.from_body(source.body[part.experts, _panels(part.rows)], row_scales.shape[1])
     return scheme.format.restore_scales(scheme, rows, row_scales)
 
 
-def _stored(w: QuantizedWeight, part: Part, scheme: Scheme, device: torch.device) -> tuple[Encoded, Tensor]:
-    """Some rows in the scheme's groups, with stored scales; and their row scales."""
-    rows = rows_of(w, part).map(lambda tensor: tensor.to(device))
+def _stored(w: QuantizedWeight, part: Part, scheme: Scheme, shifts: Tensor) -> tuple[Encoded, Tensor]:
+    """Some rows in the scheme's groups, with stored scales; and their row scales. They go to the device of `shifts`."""
+    rows = rows_of(w, part).map(lambda tensor: tensor.to(shifts.device))
+    if scheme.format.has_global_scale:
+        rows = rows._replace(scales=global_shifts.shifted(rows.scales, shifts.int()))
     if rows.zeros is None and scheme.zeros and scheme.format.default_zero is not None:
         rows = rows._replace(zeros=rows.codes.new_full(rows.scales.shape, scheme.format.default_zero))
     if scheme.group != WHOLE_ROW and (repeats := w.group_size // scheme.group) > 1:

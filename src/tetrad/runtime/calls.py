@@ -14,9 +14,10 @@ from torch import Tensor
 from tetrad.backends.operations import GemmTensors, LayerTensors
 from tetrad.runtime import call_cache, gradients
 from tetrad.specs.routing import GemmRouting, LayerRouting
+from tetrad.specs.selection import Logits
 
 Tensors = TypeVar("Tensors", bound=GemmTensors | LayerTensors)
-Routing = TypeVar("Routing", bound=GemmRouting | LayerRouting)
+Routing = TypeVar("Routing", bound=GemmRouting | LayerRouting | Logits)
 _Tensors = TypeVar("_Tensors", contravariant=True)
 _Routing = TypeVar("_Routing", contravariant=True)
 
@@ -68,7 +69,7 @@ def _run_traced(
     operation: Operation[Tensors, Routing], tensors: Tensors, routing: Routing, given_out: Tensor | None
 ) -> Tensor:
     out = operation.check(tensors, routing, given_out)
-    needs_gradient = torch.is_grad_enabled() and bool(gradients.requiring_grad((*tensors, *routing, out)))
+    needs_gradient = torch.is_grad_enabled() and len(gradients.requiring_grad((*tensors, *routing, out))) > 0
     if needs_gradient and given_out is None and (y := operation.with_gradient(tensors, routing)) is not None:
         return y
     operation.trace(tensors, routing, out)

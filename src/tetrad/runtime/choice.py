@@ -16,6 +16,8 @@ from tetrad.runtime.first_use import TriedBackend, TriedUnfused
 from tetrad.runtime.options import MMA, OPTIONS, PYTORCH, TRITON, WGMMA, BackendOption, Request, load_unfused
 from tetrad.specs.chips import CHIPS, MEASURED_ARCH, Target, chip, compute_capability
 
+_FIRST_WITH_FP8 = 89
+
 
 class _Forced(NamedTuple):
     option: BackendOption | None
@@ -24,14 +26,21 @@ class _Forced(NamedTuple):
 
 def refusal(option: BackendOption, target: Target, input_kind: InputKind = UNQUANTIZED) -> str | None:
     """Why it would not run there."""
-    wanted = _forced(target).option
+    wanted, configured_for = _forced(target)
     if reason := option.chip_refusal(target.arch):
         return reason
     if input_kind not in option.input_kinds:
         return f"it does not take {input_kind.name} activations"
+    if option is MMA and input_kind is FP8_INPUT and not _mma_takes_fp8(target.arch, configured_for):
+        return f"mma.sync has no FP8 on {target.arch}"
     if wanted is not None and OPTIONS.index(option) < OPTIONS.index(wanted):
         return f"TETRAD_BACKEND asks for {wanted.name}"
     return option.missing_module()
+
+
+def _mma_takes_fp8(arch: str, configured_for: str) -> bool:
+    """Any later chip can check the kernels of one that has the instruction."""
+    return chip(configured_for).fp8_in_mma_sync and compute_capability(arch) >= _FIRST_WITH_FP8
 
 
 def choose(target: Target, input_kind: InputKind = UNQUANTIZED) -> BackendOption:
@@ -49,8 +58,9 @@ def backend(device: torch.device, input_kind: InputKind) -> Backend:
     option, forced = choose(target, input_kind), _forced(target)
     if input_kind is FP8_INPUT and target.arch != "cpu" and option is PYTORCH and forced.option is not PYTORCH:
         raise ValueError(
-            f"input_format 'fp8' needs the wgmma backend, but {refusal(WGMMA, target)}. Leave it out, or set "
-            "TETRAD_BACKEND=pytorch for the same results, slowly."
+            f"input_format 'fp8' has no kernel here: for wgmma, {refusal(WGMMA, target, input_kind)}; for mma, "
+            f"{refusal(MMA, target, input_kind)}. Leave it out, or set TETRAD_BACKEND=pytorch for the same "
+            "results, slowly."
         )
     loaded = option.load(Request(device, target, input_kind, forced.configured_for))
     if option is PYTORCH or target.arch == MEASURED_ARCH:

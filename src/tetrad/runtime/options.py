@@ -131,7 +131,7 @@ def _warn(message: str) -> None:
 
 
 WGMMA = BackendOption("wgmma", "CUDA, for Hopper", (UNQUANTIZED, FP8_INPUT), _wgmma_refusal, _load_wgmma)
-MMA = BackendOption("mma", "CUDA on mma.sync", (UNQUANTIZED,), _mma_refusal, _load_mma)
+MMA = BackendOption("mma", "CUDA on mma.sync", (UNQUANTIZED, FP8_INPUT), _mma_refusal, _load_mma)
 TRITON = BackendOption(
     "triton",
     "Triton, for any GPU and for FP4 activations",

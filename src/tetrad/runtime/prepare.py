@@ -6,14 +6,23 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from tetrad.backends.operations import Gemm, GemmLauncher, GemmTensors, Layer, LayerLauncher, LayerTensors
+from tetrad.backends.operations import (
+    ChoosingBackend,
+    Gemm,
+    GemmLauncher,
+    GemmTensors,
+    Layer,
+    LayerLauncher,
+    LayerTensors,
+    LogitsLauncher,
+)
 from tetrad.formats.inputs import UNQUANTIZED
 from tetrad.formats.inputs.fp8 import in_16_bits
 from tetrad.runtime import choice, slices, strides
 from tetrad.runtime.calls import Routing, Tensors
 from tetrad.runtime.gather import gathered_rows
 from tetrad.specs.routing import GemmRouting, Indexed, LayerRouting, Masked, TopK
-from tetrad.specs.selection import Chosen, Selection, SelectionTensors
+from tetrad.specs.selection import Chosen, Logits, Selection, SelectionTensors
 
 
 def logits(x: Tensor, weight: Tensor) -> Tensor:
@@ -66,6 +75,26 @@ def layer(layer: Layer, tensors: LayerTensors, routing: LayerRouting, out: Tenso
         own = slices.of_tokens(layer, *routing.ids.shape)
         return slices.launcher(own, functools.partial(_whole_layer, layer), tensors, routing, out)
     return _whole_layer(layer, tensors, routing, out)
+
+
+def layer_from_logits(
+    own: Layer, selection: Selection, tensors: LayerTensors, routing: Logits, out: Tensor
+) -> LogitsLauncher:
+    """The router's choice and the layer: in the same launches, if that is faster and no argument needs a copy."""
+    after_the_choice = layer(own, tensors, routing.empty_top_k(selection.top_k), out)  # it also checks the strides
+    backend = choice.backend(out.device, own.input_kind)
+    is_ready = not own.gathered and strides.input_matrix(tensors.x) is tensors.x
+    is_ready &= all(tensor is None or tensor.is_contiguous() for tensor in routing)
+    make = backend.layer_from_logits if is_ready and isinstance(backend, ChoosingBackend) else None
+    if make and (together := make(own, selection, tensors, routing, out)):
+        return together
+
+    def in_turn(tensors: LayerTensors, routing: Logits, out: Tensor) -> None:
+        chosen = Chosen.empty(routing.logits, selection.top_k)
+        select(selection, routing.to_select, chosen)
+        after_the_choice(tensors, TopK(*chosen, routing.expert_map), out)
+
+    return in_turn
 
 
 def _whole_layer(layer: Layer, tensors: LayerTensors, routing: LayerRouting, out: Tensor) -> LayerLauncher:

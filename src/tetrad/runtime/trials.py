@@ -17,7 +17,7 @@ from tetrad.specs.routing import Contiguous, Dense, GemmRouting, Indexed, LayerR
 from tetrad.specs.selection import Chosen, Selection, SelectionTensors
 
 _EXPERTS, _TOP_K, _BLOCK_M = 3, 2, 16
-_TOKENS = 2, 7, 50, 200  # for the few-token kernels, and for a narrow, a middling and the widest tile
+_TOKENS = 2, 9, 50, 200  # for the few-token kernels, and for a narrow, a middling and the widest tile
 _MASKED_SLACK = 4  # capacity over tokens
 _SHORT, _LONG = 384, 4224  # columns. Rows of more than 4096 are quantized by another kernel, and cut along K.
 TOLERANCE = 3e-2  # for a row, in norm. A right kernel stays under half of it.

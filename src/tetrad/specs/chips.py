@@ -11,6 +11,7 @@ class Chip(NamedTuple):
     products: str
     shared_kib: int  # of shared memory that one thread block may use
     fp4_formats: tuple[str, ...] = ()  # that its matrix units multiply, on both sides and with their scales
+    fp8_in_mma_sync: bool = False  # sm_90 and sm_100 take that instruction too, but convert both sides to FP16
     dies: int = 1  # each with an L2 of its own. Thread blocks go to them in turn.
 
 
@@ -18,12 +19,12 @@ _BLACKWELL = "nvfp4", "mxfp4"
 CHIPS = {
     "sm_80": Chip("A100", 163),
     "sm_86": Chip("A10, A40, RTX 30", 99),
-    "sm_89": Chip("L4, L40S, RTX 40", 99),
+    "sm_89": Chip("L4, L40S, RTX 40", 99, fp8_in_mma_sync=True),
     "sm_90": Chip("H100, H200, H800, H20", 227),
     "sm_100": Chip("B200", 227, _BLACKWELL),
     "sm_103": Chip("B300", 227, _BLACKWELL),
-    "sm_120": Chip("RTX 50, RTX PRO 6000", 99, _BLACKWELL),
-    "sm_121": Chip("DGX Spark", 99, _BLACKWELL),
+    "sm_120": Chip("RTX 50, RTX PRO 6000", 99, _BLACKWELL, fp8_in_mma_sync=True),
+    "sm_121": Chip("DGX Spark", 99, _BLACKWELL, fp8_in_mma_sync=True),
     "gfx942": Chip("MI300X, MI325X", 64, dies=8),
     "gfx950": Chip("MI350X, MI355X", 160, ("mxfp4",), dies=8),
 }

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tetrad.specs.routing import TopK
+
 # The kernels number them in this order.
 SCORES: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda z: z.softmax(dim=1),
@@ -54,3 +56,20 @@ class Chosen(NamedTuple):
     def empty(logits: Tensor, top_k: int) -> "Chosen":
         shape = logits.shape[0], top_k
         return Chosen(logits.new_empty(*shape, dtype=torch.int32), logits.new_empty(*shape, dtype=torch.float32))
+
+
+class Logits(NamedTuple):
+    """A layer's routing while its experts are still to be chosen: SelectionTensors, and the map of a TopK."""
+
+    logits: Tensor
+    bias: Tensor | None
+    selection_bias: Tensor | None
+    expert_scale: Tensor | None
+    expert_map: Tensor | None
+
+    @property
+    def to_select(self) -> SelectionTensors:
+        return SelectionTensors(self.logits, self.bias, self.selection_bias, self.expert_scale)
+
+    def empty_top_k(self, top_k: int) -> TopK:
+        return TopK(*Chosen.empty(self.logits, top_k), self.expert_map)

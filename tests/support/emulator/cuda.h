@@ -126,6 +126,7 @@ static bool run(unsigned blocks, unsigned threads, unsigned together, unsigned s
 
 }  // namespace emulator
 
+inline void __threadfence() {}
 inline void __syncthreads() { emulator::of_block.join(blockDim.x); }
 inline void __syncwarp() { emulator::exchange(0); }
 template <class T> T __shfl_sync(unsigned, T value, int lane) { return emulator::exchange(value)[lane & 31]; }

@@ -18,6 +18,8 @@ DEV uint4 load_matrices(u32 at) {
   return {mine(0), mine(1), mine(2), mine(3)};
 }
 
+DEV uint4 load_two_matrices(u32 at) { return load_matrices(emulator::exchange(at)[threadIdx.x % 16]); }
+
 struct Barrier {
   unsigned char phase, arrivals, pending;
   int bytes;
@@ -57,6 +59,12 @@ DEV void end_copy_group() {}
 template <int> DEV void wait_for_copy_groups() {}
 template <class T> DEV void store_if(bool wanted, void* at, T value) {
   if (wanted) *(T*)at = value;
+}
+template <int BYTES> DEV uint4 load_global(const char* at) {
+  if ((u64)at % BYTES) __builtin_trap();
+  uint4 v = {};
+  memcpy(&v, at, BYTES);
+  return v;
 }
 template <class Byte> DEV Byte* row_address(Byte* base, u32 row, u32 stride) { return base + (u64)row * stride; }
 DEV int load_acquire(const int* at) { return *at; }
@@ -155,6 +163,10 @@ template <class T> DEV float element(const void* at, int index) {
   return SAME<T, E5m2> ? widen<F16>(code << 8, 0) : e4m3_value(code);
 }
 
+template <class T> DEV float token_value(const void* at, int index) {
+  return IS_FP8<T> ? element<E4m3>(at, index) : element<T>(at, index);
+}
+
 template <class T>
 struct Fragment {
   float rows[2][2 * HALF_STEP<T>];
@@ -171,7 +183,8 @@ template <class T> void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
   const auto [rows] = Fragment<T>(a);
   const uint2* b = emulator::exchange(uint2{b0, b1}) + threadIdx.x % 4 * 8;
   for (int i = 0; i < 4; ++i)
-    for (int k = 0; k < 16; ++k) d[i] += rows[i / 2][k] * widen<T>((&b[i % 2 * 4 + k % 8 / 2].x)[k / 8], k % 2);
+    for (int k = 0, each = HALF_STEP<T> / 4; k < 2 * HALF_STEP<T>; ++k)
+      d[i] += rows[i / 2][k] * token_value<T>(&b[i % 2 * 4 + k / each % 4].x + k / HALF_STEP<T>, k % each);
 }
 
 template <class T> void wgmma_of_width(int width, float* d, const u32 (&a)[4], u64 b, bool add) {
@@ -184,7 +197,7 @@ template <class T> void wgmma_of_width(int width, float* d, const u32 (&a)[4], u
       const u32 at = (b & 0x3fff) * 16 + token / 8 * (b >> 32 & 0x3fff) * 16 + token % 8 * 128 + k8 * 16;
       const char* x = emulator::shared + (at ^ (at >> 7 & 7) << 4);
       for (int k = 0; k < HALF_STEP<T>; ++k)
-        sum += rows[i / 2 % 2][k8 * HALF_STEP<T> + k] * (IS_FP8<T> ? element<E4m3>(x, k) : element<T>(x, k));
+        sum += rows[i / 2 % 2][k8 * HALF_STEP<T> + k] * token_value<T>(x, k);
     }
     d[i] = sum;
   }

@@ -98,7 +98,7 @@ QuantizeArgs = struct(
     k=c_int32,
     runs=c_int32,
     capacity=c_int32,
-    after_plan=c_int32,
+    follows=c_int32,
 )
 
 Gemm = struct(
@@ -141,23 +141,29 @@ DenseArgs = struct(
 )
 
 Divisor = struct("Divisor", value=c_uint32, reciprocal=c_uint32)
-StripMemory = struct("StripMemory", own_bytes=c_uint32, stage_bytes=c_uint32, ring_bytes=c_uint32, sums_start=c_uint32)
+StripMemory = struct(
+    "StripMemory", lines_bytes=c_uint32, stage_bytes=c_uint32, ring_bytes=c_uint32, sums_start=c_uint32
+)
 StripArgs = struct(
     "StripArgs",
     gemm=Gemm,
     routing=TopKIds,
     router_weights=c_void_p,
     bias=c_void_p,
-    body_bytes=c_uint64,
+    body_bytes=c_uint32,
     bias_is_fp32=c_int32,
     tokens=c_uint32,
     width=c_uint32,
     strip_shift=c_uint32,
+    k_tiles=c_uint32,
+    stages=c_uint32,
+    teams=c_uint32,
+    most_parts=c_uint32,
+    prefetched_steps=c_uint32,
     routes=Divisor,
     routes_per_row=Divisor,
-    top_k=Divisor,
-    k_tiles=Divisor,
     parts=Divisor,
     memory=StripMemory,
     constants=ActivationConstants,
 )
+FromLogitsArgs = struct("FromLogitsArgs", strips=StripArgs, select=SelectArgs)

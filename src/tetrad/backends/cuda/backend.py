@@ -10,13 +10,21 @@ from tetrad.backends.cuda import strips
 from tetrad.backends.cuda.device import Gpu
 from tetrad.backends.cuda.launchers.align import AlignLauncher, AlignSizes
 from tetrad.backends.cuda.launchers.dense import DenseLauncher
-from tetrad.backends.cuda.launchers.few_tokens import FewTokenDenseLauncher, FewTokenLayerLauncher
+from tetrad.backends.cuda.launchers.few_tokens import FewTokenDenseLauncher, FewTokenLayerLauncher, FromLogitsLauncher
 from tetrad.backends.cuda.launchers.gemm import RoutedGemmLauncher
 from tetrad.backends.cuda.launchers.layer import FusedLayerLauncher, LayerScratch
 from tetrad.backends.cuda.launchers.selection import LogitSizes, SelectionLauncher
-from tetrad.backends.operations import Gemm, GemmLauncher, GemmTensors, Layer, LayerLauncher, LayerTensors
+from tetrad.backends.operations import (
+    Gemm,
+    GemmLauncher,
+    GemmTensors,
+    Layer,
+    LayerLauncher,
+    LayerTensors,
+    LogitsLauncher,
+)
 from tetrad.specs.routing import Dense, GemmRouting, Indexed, LayerRouting, TopK
-from tetrad.specs.selection import Chosen, Selection, SelectionTensors
+from tetrad.specs.selection import Chosen, Logits, Selection, SelectionTensors
 
 _MAX_LAUNCHERS = 1024  # of each operation that the call cache does not remember
 
@@ -51,6 +59,15 @@ class CudaBackend:
         if isinstance(routing, TopK) and (cuts := strips.for_layer(gpu.config, gpu.sms, layer, routing)):
             return cast("LayerLauncher", FewTokenLayerLauncher(gpu, layer, cuts, tensors, routing, out))
         return FusedLayerLauncher(gpu, layer, tensors, routing, out)
+
+    def layer_from_logits(
+        self, layer: Layer, selection: Selection, tensors: LayerTensors, routing: Logits, out: Tensor
+    ) -> LogitsLauncher | None:
+        if padding.layer_needs_copy(layer):
+            return None
+        gpu, layer, chosen = self.gpu, padding.in_whole_vectors(layer), routing.empty_top_k(selection.top_k)
+        cuts = strips.for_logits(gpu.config, gpu.sms, layer, chosen, all_experts=routing.logits.shape[1])
+        return None if cuts is None else FromLogitsLauncher(gpu, layer, selection, cuts, tensors, routing, out)
 
     def workspace_bytes(self, layer: Layer, rows: int, top_k: int | None) -> int:
         return LayerScratch(self.gpu.config, padding.in_whole_vectors(layer), rows, top_k).total

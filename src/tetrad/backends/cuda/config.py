@@ -3,9 +3,15 @@
 from typing import NamedTuple
 
 from tetrad.formats.base import Order, Scheme
+from tetrad.formats.inputs import UNQUANTIZED, InputKind
 from tetrad.specs.chips import CHIPS, compute_capability
 
-WIDEST_TILE = 184  # tokens: their accumulators fill a consumer's registers
+# Tokens in a tile. Their accumulators fill a consumer's registers: 232 with wgmma, and otherwise 168.
+WIDEST_TILE, _WGMMA_TILE = 184, 128
+# By a chip's generation, the widest that ptxas fits without spills. Hopper has B200's, so that its tests cover those.
+_MMA_TILES = {8: 80, 9: 72, 10: 72, 12: 96}
+_MMA_DENSE_TILE = 64  # with FP8 too
+_FP8_DECODER_TOKENS = 16  # whose accumulators' registers it takes
 _SMALL_RING_KIB = 128
 
 
@@ -13,18 +19,30 @@ class Config(NamedTuple):
     wgmma: bool  # also clusters, and registers that move between warps. Otherwise every tile uses mma.sync.
     bulk: bool  # bulk copies, and kernels that overlap their predecessors: sm_90 and later
     shared_kib: int
-    widest_tiles: bool = False
+    max_width: int  # tokens in a tile
 
-    def for_routed(self, *schemes: Scheme) -> "Config":
-        """The widest tiles are faster for weights in the table order, but not for others."""
-        return self._replace(widest_tiles=all(scheme.order is Order.TABLES for scheme in schemes))
+    def for_routed(self, kind: InputKind, *schemes: Scheme) -> "Config":
+        """With wgmma, the widest tiles are faster for weights in the table order, but not for others.
 
-    @property
-    def max_width(self) -> int:
-        """Tokens in a tile. Without wgmma, more than 40 may spill from 168 registers; a small ring holds 32."""
+        Without it, FP8's decoders and 8-bit codes leave fewer registers, and a small ring should hold two stages.
+        """
         if self.wgmma:
-            return WIDEST_TILE if self.widest_tiles else 128
-        return 40 if self.shared_kib > _SMALL_RING_KIB else 32
+            are_tables = all(scheme.order is Order.TABLES for scheme in schemes)
+            return self._replace(max_width=WIDEST_TILE) if are_tables else self
+        if kind.quantizes:
+            return self._replace(max_width=self.max_width - _FP8_DECODER_TOKENS)
+        if any(scheme.format.code_bits == 8 for scheme in schemes):
+            return self._replace(max_width=48 if self.shared_kib > _SMALL_RING_KIB else 40)
+        return self
+
+    def for_dense(self, scheme: Scheme) -> "Config":
+        if self.wgmma:
+            return self
+        return self._replace(max_width=min(self.for_routed(UNQUANTIZED, scheme).max_width, _MMA_DENSE_TILE))
+
+    def chooses_in_gate_up(self, kind: InputKind) -> bool:
+        """Whether it has one_token_from_logits.cuh. That saves about a microsecond, which is known only of Hopper."""
+        return self.wgmma and not kind.quantizes
 
     @property
     def max_split_tokens(self) -> int:
@@ -46,8 +64,9 @@ class Config(NamedTuple):
         return f"{arch}a" if self.wgmma else arch
 
 
-WGMMA_CONFIG = Config(wgmma=True, bulk=True, shared_kib=CHIPS["sm_90"].shared_kib)
+WGMMA_CONFIG = Config(wgmma=True, bulk=True, shared_kib=CHIPS["sm_90"].shared_kib, max_width=_WGMMA_TILE)
 
 
 def mma_config(arch: str) -> Config:
-    return Config(wgmma=False, bulk=compute_capability(arch) >= 90, shared_kib=CHIPS[arch].shared_kib)
+    generation, shared_kib = compute_capability(arch) // 10, CHIPS[arch].shared_kib
+    return Config(wgmma=False, bulk=generation >= 9, shared_kib=shared_kib, max_width=_MMA_TILES[generation])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from tetrad.backends.cuda import arguments, strips, wgmma_source
+from tetrad.backends.cuda import arguments, wgmma_source
 from tetrad.backends.cuda.compiler import KERNEL_PREFIX, Program
 from tetrad.backends.cuda.config import Config
 from tetrad.formats import inputs
@@ -21,6 +21,7 @@ ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}  # PTX's names
 _KERNELS = Path(__file__).with_name("kernels")
 _INCLUDE = re.compile(r'^#include "(.+?)"', re.MULTILINE)
 _DECODERS = {Order.FRAGMENTS: "FragmentDecoder", Order.TABLES: "TableDecoder"}
+_FIRST_BOUNDS, _SECOND_BOUNDS = "STRIP_LAUNCH_BOUNDS(FirstDecoder)", "STRIP_LAUNCH_BOUNDS(SecondDecoder)"
 
 
 class Operands(NamedTuple):
@@ -70,7 +71,7 @@ def routing(config: Config) -> Program:
         arguments.CombineArgs,
     )
     source = config.prelude + _includes("plan_masked", "plan_indexed", "sort_routes", "combine") + checked
-    return with_headers("routing_w4a8" if config.widest_tiles else "routing", source)
+    return with_headers(f"routing_{config.max_width}", source)
 
 
 @functools.cache
@@ -103,35 +104,48 @@ def layer(config: Config, operands: Operands, activation: str, gated: bool) -> P
 def dense(config: Config, operands: Operands) -> Program:
     """It also has the kernel sum_partials."""
     name = f"dense_{operands.name}"
-    source = config.prelude + _definitions(operands, dense=True) + _includes("dense", "sum_partials")
+    source = config.for_dense(*operands.schemes).prelude + _definitions(operands, dense=True)
+    source += _includes("dense", "sum_partials")
     return with_headers(name, source + _kernel(name, arguments.DenseArgs, "run_dense"), _for_wgmma(config, operands))
+
+
+class _StripKernel(NamedTuple):
+    suffix: str  # to its program's name
+    header: str
+    launch_bounds: str
+    body: str
+    structs: tuple[arguments.Struct, ...] = (arguments.StripArgs,)  # the last is its argument
 
 
 @functools.cache
 def few_token_layer(config: Config, operands: Operands, activation: str, gated: bool) -> Program:
-    """Its kernels are its name with _gate_up and _down."""
-    name = f"few_token_{_layer_kind(activation, gated)}_{operands.name}"
-    bodies = {
-        "_gate_up": f"few_token_gate_up<{strips.STAGES}, {activation}, {str(gated).lower()}>",
-        "_down": f"few_token_down<{strips.DOWN_STAGES}>",
-    }
-    return _few_token(config, operands, name, "few_token_layer", bodies)
+    formula = f"<{activation}, {str(gated).lower()}>"
+    kernels = [
+        _StripKernel("_gate_up", "few_token_layer", _FIRST_BOUNDS, f"few_token_gate_up{formula}"),
+        _StripKernel("_down", "few_token_layer", _SECOND_BOUNDS, "few_token_down"),
+    ]
+    if config.chooses_in_gate_up(operands.input_kind):
+        body, structs = f"gate_up_from_logits{formula}", (arguments.SelectArgs, arguments.FromLogitsArgs)
+        kernels.append(
+            _StripKernel("_from_logits", "one_token_from_logits", "FROM_LOGITS_LAUNCH_BOUNDS", body, structs)
+        )
+    return _few_token(config, operands, f"few_token_{_layer_kind(activation, gated)}_{operands.name}", kernels)
 
 
 @functools.cache
 def few_token_dense(config: Config, operands: Operands) -> Program:
-    bodies = {"": f"few_token_dense<{strips.STAGES}>"}
-    return _few_token(config, operands, f"few_token_dense_{operands.name}", "few_token_dense", bodies)
+    kernel = _StripKernel("", "few_token_dense", _FIRST_BOUNDS, "few_token_dense")
+    return _few_token(config, operands, f"few_token_dense_{operands.name}", [kernel])
 
 
-def _few_token(config: Config, operands: Operands, name: str, header: str, bodies: dict[str, str]) -> Program:
-    source = config.prelude + _definitions(operands, dense=None)
+def _few_token(config: Config, operands: Operands, name: str, kernels: list[_StripKernel]) -> Program:
+    source = config.prelude + _definitions(operands, dense=None) + _includes(*(each.header for each in kernels))
     parts = arguments.Gemm, arguments.TopKIds, arguments.Divisor, arguments.StripMemory, arguments.ActivationConstants
-    source += _includes(header) + arguments.assertions(*parts, arguments.StripArgs)
-    for suffix, body in bodies.items():
+    source += arguments.assertions(*parts, *dict.fromkeys(struct for each in kernels for struct in each.structs))
+    for each in kernels:
         source += (
-            f'extern "C" __global__ void __launch_bounds__(MAX_STRIP_THREADS) {KERNEL_PREFIX}{name}{suffix}'
-            f"(const __grid_constant__ StripArgs args) {{ {body}(args); }}\n"
+            f'extern "C" __global__ void {each.launch_bounds} {KERNEL_PREFIX}{name}{each.suffix}'
+            f"(const __grid_constant__ {each.structs[-1].__name__} args) {{ {each.body}(args); }}\n"
         )
     return with_headers(name, source)
 
@@ -142,7 +156,8 @@ def _layer_kind(activation: str, gated: bool) -> str:
 
 def _routed(config: Config, kind: str, operands: Operands, body: str) -> Program:
     name = f"{kind}_{operands.name}"
-    source = config.for_routed(*operands.schemes).prelude + _definitions(operands, dense=False) + _includes("gemm")
+    source = config.for_routed(operands.input_kind, *operands.schemes).prelude
+    source += _definitions(operands, dense=False) + _includes("gemm")
     return with_headers(name, source + _kernel(name, arguments.GemmArgs, body), _for_wgmma(config, operands))
 
 
@@ -190,12 +205,14 @@ def everything(
     found = [routing(config), selection(config)]
     for scheme in (order for each in schemes for order in (each, input_kind.fastest_order(each))):
         kind = inputs.sole_kind(scheme) or input_kind
+        found.append(routing(config.for_routed(kind, scheme)))
         if kind.quantizes:
-            found += [routing(config.for_routed(scheme)), quantize(config, scheme.order)]
+            found.append(quantize(config, scheme.order))
         one, two = Operands((scheme,), kind, dtype), Operands((scheme, scheme), kind, dtype)
         found += [gemm(config, one), dense(config, one), *(layer(config, two, *each) for each in layers)]
+        found += [few_token_layer(config, two, *each) for each in layers]
         if not kind.quantizes:
-            found += [few_token_dense(config, one), *(few_token_layer(config, two, *each) for each in layers)]
+            found.append(few_token_dense(config, one))
     return list(dict.fromkeys(found))
 
 
@@ -204,7 +221,8 @@ def mixed_layers(
 ) -> list[Program]:
     """What a layer needs besides, if its GEMMs have these two schemes."""
     operands, kinds = Operands(schemes, inputs.UNQUANTIZED, dtype), _layer_kinds(only_activation)
-    return [program(config, operands, *kind) for program in (layer, few_token_layer) for kind in kinds]
+    layers = [program(config, operands, *kind) for program in (layer, few_token_layer) for kind in kinds]
+    return [routing(config.for_routed(operands.input_kind, *schemes)), *layers]
 
 
 def _layer_kinds(only_activation: str | None) -> list[tuple[str, bool]]:

@@ -44,7 +44,7 @@ def choose(config: Config, weights: Layout, tokens: int, sms: int, batch_invaria
 
 
 def candidates(config: Config, weights: Layout, tokens: int, sms: int) -> Iterator[Tiling]:
-    fewest_chunks = ceil_div(tokens, config.max_width)
+    fewest_chunks = ceil_div(tokens, config.for_dense(weights.scheme).max_width)
     for width in dict.fromkeys(ceil_div(tokens, 8 * fewest_chunks * times) * 8 for times in (1, 2, 3)):
         for split_k in 1, 2, 4:
             if width * split_k > config.max_split_tokens or split_k > weights.k_tiles:

@@ -42,7 +42,7 @@ class Humming:
         self._layer = functools.cache(self._make_layer)
 
     def serves(self, case: Case) -> bool:
-        return not case.adapters
+        return not case.adapters and not (self._fp8 and self._model.up.format == "nvfp4")
 
     def _make_layer(self, stage: str, with_bias: bool, copy: int) -> Any:
         w, options = self._model.stages[stage], self._model.options

@@ -82,7 +82,7 @@ DEV void consume_dense(const DenseArgs& args) {
 }
 
 DEV void run_dense(const DenseArgs& args) {
-  run_block(args.common, [&] { schedule_dense(args); }, [&] {
+  run_block(args.common, [&] { schedule_dense(args); }, [&]() __attribute__((always_inline)) {  // as in gemm.cuh
     consume_dense(args);
     if constexpr (WGMMA) {
       if (args.cluster > 1) add_partials_in_cluster(args);

@@ -16,17 +16,35 @@ struct Consumer {
   ItemQueue queue;
 };
 
+// An item, and what follows from it for a consumer.
+template <class Decoder, int GEMMS>
+struct ConsumerItem : WorkItem {
+  const Gemm* own_gemm;
+  const char* bias;
+  int loop_stages;  // in one call of the main loop
+  int own_slab;     // from a tile's first. The consumers of a split tile share its slabs.
+
+  DEV ConsumerItem(const GemmArgs& args, const WorkItem& item, int warpgroup) : WorkItem(item) {
+    own_gemm = &args.gemms[GEMMS == 1 ? 0 : gemm];
+    const u32 bias_offset = own_gemm->bias_offset;
+    bias = bias_offset ? own_gemm->row_scales<typename Decoder::Format>(expert) + bias_offset : nullptr;
+    const bool streamed = is_last_gemm() && split_k == 1 && in_vectors() && width() <= STREAMED_WIDTH<Decoder>;
+    loop_stages = streamed ? stages : tile_stages;
+    own_slab = split_k == 1 ? warpgroup * 2 : 0;
+  }
+
+  DEV bool is_last_gemm() const { return GEMMS == 1 || gemm == 1; }
+  DEV bool in_vectors() const { return split_k < 4 && own_gemm->n % 4 == 0; }  // a token's features leave in one store
+};
+
+// Whether a tile's main loop leaves no registers for its item and its rows, which are then looked up after it.
+DEV constexpr bool fills_the_registers(int width) { return !WGMMA && width > 40; }
+
 // Multiplies and stores an item's tiles.
 template <class Decoder, int GEMMS, class Activation, bool GATED>
-DEV void consume_item(const GemmArgs& args, const WorkItem& item, Consumer& me, Accumulators& acc) {
-  const int warpgroup = me.warpgroup, width = item.width(), split_k = item.split_k;
-  const int which = GEMMS == 1 ? 0 : item.gemm;
-  const Gemm& gemm = args.gemms[which];
-  const char* bias =
-      gemm.bias_offset ? gemm.row_scales<typename Decoder::Format>(item.expert) + gemm.bias_offset : nullptr;
-  const bool vectors = split_k < 4 && gemm.n % 4 == 0;
-  const bool streamed = which == GEMMS - 1 && split_k == 1 && vectors && width <= STREAMED_WIDTH<Decoder>;
-  const int stages = streamed ? item.stages : item.tile_stages;  // in one call of the main loop
+DEV void consume_item(const GemmArgs& args, const WorkItem& listed, Consumer& me, Accumulators& acc) {
+  const int warpgroup = me.warpgroup;
+  ConsumerItem<Decoder, GEMMS> item(args, listed, warpgroup);
   int stored_slabs = 0;  // of a layer's first GEMM
 
   me.queue.wait_for_epilogue_data();
@@ -37,31 +55,37 @@ DEV void consume_item(const GemmArgs& args, const WorkItem& item, Consumer& me, 
     }
   }
 
-  for (int tile_slab = item.first_slab; tile_slab < item.end_slab; tile_slab += tile_slabs(split_k)) {
-    const int own = split_k == 1 ? warpgroup * 2 : 0;  // the consumers of a split tile share its slabs
+  for (int tile_slab = item.first_slab; tile_slab < item.end_slab; tile_slab += tile_slabs(item.split_k)) {
     Rows<Decoder> rows(me.queue.epilogue_data(), item);
-    rows.move_to(gemm, bias, tile_slab + own, split_k);
-    with_width(width, [&]<int WIDTH>() {
-      multiply<Decoder, WIDTH>(acc, me.ring, warpgroup, split_k, item.tile_stages, stages, [&] {
+    auto find_rows = [&](int split_k) { rows.move_to(*item.own_gemm, item.bias, tile_slab + item.own_slab, split_k); };
+    if (!fills_the_registers(item.width())) find_rows(item.split_k);
+    with_width(item.width(), [&]<int WIDTH>() {
+      multiply<Decoder, WIDTH>(acc, me.ring, warpgroup, item.split_k, item.tile_stages, item.loop_stages, [&] {
         apply_token_scales<WIDTH>(acc, me.queue.epilogue_data(), WIDTH);
-        store<identity, false, true, WIDTH>(acc, rows, args, gemm, WIDTH);
+        store<identity, false, true, WIDTH>(acc, rows, args, *item.own_gemm, WIDTH);
         tile_slab += tile_slabs(1);
-        rows.move_to(gemm, bias, tile_slab + own, 1);
+        find_rows(1);
       });
+      if constexpr (fills_the_registers(WIDTH)) {
+        item = {args, me.queue.front_again(), warpgroup};
+        rows = {me.queue.epilogue_data(), item};
+        find_rows(item.split_k);
+      }
     });
-    const int slab = tile_slab + own;
+    const Gemm& gemm = *item.own_gemm;
+    const int width = item.width(), split_k = item.split_k;
     if (split_k > 1) add_split_tile(acc, me.ring, warpgroup, split_k, width);
     warp_arrive(me.ring.empty());
-    if (slab >= item.end_slab || (split_k > 1 && warpgroup == 1)) continue;
+    if (tile_slab + item.own_slab >= item.end_slab || (split_k > 1 && warpgroup == 1)) continue;
 
     apply_token_scales<MAX_WIDTH>(acc, me.queue.epilogue_data(), width);
     // A layer's rows are a multiple of 8, so only its tiles that are split in four leave value by value.
     constexpr int SCALAR_WIDTH = GEMMS == 1 ? MAX_WIDTH : MAX_SPLIT_TOKENS / 4;
-    if (which == GEMMS - 1) {
-      if (vectors) store<identity, false, true, MAX_WIDTH>(acc, rows, args, gemm, width);
+    if (item.is_last_gemm()) {
+      if (item.in_vectors()) store<identity, false, true, MAX_WIDTH>(acc, rows, args, gemm, width);
       else store<identity, false, false, SCALAR_WIDTH>(acc, rows, args, gemm, width);
     } else {
-      if (vectors) store<Activation, GATED, true, MAX_WIDTH>(acc, rows, args, gemm, width);
+      if (item.in_vectors()) store<Activation, GATED, true, MAX_WIDTH>(acc, rows, args, gemm, width);
       else store<Activation, GATED, false, SCALAR_WIDTH>(acc, rows, args, gemm, width);
       stored_slabs += split_k == 4 ? 1 : 2;
     }

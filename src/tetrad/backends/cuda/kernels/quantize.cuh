@@ -8,6 +8,9 @@
 
 constexpr int QUANTIZE_THREADS = 256;
 
+// The previous kernel: anyone's; a routing kernel, which this one may run beside; or the gate_up that writes its x.
+enum Follows { ANY_KERNEL, PLAN, GATE_UP };
+
 // The rows are `runs` runs of `capacity`. The grid is a multiple of `runs`.
 struct QuantizeArgs {
   const char* x;
@@ -17,14 +20,15 @@ struct QuantizeArgs {
   u64 x_scale_strides[3];  // by run, row and 128 columns
   u32 x_stride, out_stride;
   int k, runs, capacity;
-  int after_plan;  // the previous kernel is a routing kernel, which this one may run beside
+  Follows follows;
 };
 
 template <class Element>
 DEV void quantize_rows(const QuantizeArgs& args) {
   __shared__ u32 of_warp[QUANTIZE_THREADS / 32];
-  if (!args.after_plan) wait_for_previous_kernel();
+  if (args.follows == ANY_KERNEL) wait_for_previous_kernel();
   start_next_kernel();
+  if (args.follows == GATE_UP) wait_for_previous_kernel();
   const int run = blockIdx.x % args.runs, count = args.counts ? min(args.counts[run], args.capacity) : args.capacity;
   auto largest_of_block = [&](u32 value) {
     value = largest_of_lanes<32>(value);

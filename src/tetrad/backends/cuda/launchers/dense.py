@@ -32,7 +32,9 @@ class DenseLauncher(Launcher[GemmTensors, GemmRouting, Tensor]):
 
         self._quantizer = None
         if kind.quantizes:
-            self._quantizer = steps.quantize(gpu, kind, gemm.weights, x, None, out.dtype, runs=1, after_plan=False)
+            self._quantizer = steps.quantize(
+                gpu, kind, gemm.weights, x, None, out.dtype, runs=1, follows=steps.Follows.ANY_KERNEL
+            )
 
         self._args = arguments.DenseArgs(
             common=arguments.GemmArgs(routes=len(x)),

@@ -1,4 +1,7 @@
-"""A layer in two launches, gate_up and down, or a dense GEMM in one. Their x has a few rows, in 16 bits."""
+"""A layer in two launches, or a dense GEMM in one. Their x has a few rows.
+
+[quantize] ──► gate_up ──► [quantize] ──► down
+"""
 
 import ctypes
 import functools
@@ -11,38 +14,98 @@ from tetrad.backends.cuda.compiler import Program
 from tetrad.backends.cuda.device import Gpu, Launch, LaunchShape
 from tetrad.backends.cuda.launchers import steps
 from tetrad.backends.cuda.launchers.base import Launcher, WorkspaceLauncher, address
+from tetrad.backends.cuda.launchers.selection import LogitSizes, bind_selection, select_args
 from tetrad.backends.operations import Gemm, GemmTensors, Layer, LayerTensors
-from tetrad.formats.inputs import UNQUANTIZED
+from tetrad.backends.scratch import ScratchLayout
+from tetrad.formats.inputs import UNQUANTIZED, InputKind
 from tetrad.specs.routing import GemmRouting, TopK
+from tetrad.specs.selection import Logits, Selection
 from tetrad.specs.sizes import ceil_div
+
+
+class FewTokenScratch(ScratchLayout):
+    def __init__(self, layer: Layer, x_rows: int, routes: int) -> None:
+        self.intermediate = self._add(routes * layer.intermediate * steps.ELEMENT_BYTES)
+        self.quantized_x = self._add(steps.quantized_bytes(layer.input_kind, x_rows, layer.gate_up.k))
+        self.quantized_intermediate = self._add(steps.quantized_bytes(layer.input_kind, routes, layer.intermediate))
 
 
 class FewTokenLayerLauncher(WorkspaceLauncher[TopK]):
     def __init__(
         self, gpu: Gpu, layer: Layer, cuts: strips.LayerCuts, tensors: LayerTensors, routing: TopK, out: Tensor
     ) -> None:
-        x, (tokens, top_k), routes = tensors.x, routing.ids.shape, routing.ids.numel()
+        x, kind, routes = tensors.x, layer.input_kind, routing.ids.numel()
         program = steps.load_layer(gpu, layer, out.dtype).few_tokens
-        assert program is not None
-        sizes = functools.partial(_sizes, tokens=tokens, top_k=top_k)
-        self._gate_up = sizes(cuts.gate_up, x_rows=x.shape[0], x_stride=x.stride(0), out_stride=layer.intermediate)
-        self._down = sizes(cuts.down, x_rows=routes, x_stride=layer.intermediate, out_stride=out.stride(0))
-        self._gate_up.routing = self._down.routing = steps.top_k_ids(layer, routing)
-        self._gate_up.constants = steps.activation_constants(layer.activation)
+        self._gate_up, self._down = _layer_sizes(layer, cuts, x, routing, out)
         self._gemms = self._gate_up.gemm, self._down.gemm
         self._ids = self._gate_up.routing, self._down.routing
         gate_up = _kernel(gpu, program, "_gate_up", cuts.gate_up, self._gate_up, passes=routes)
         down = _kernel(gpu, program, "_down", cuts.down, self._down)
-        super().__init__(gpu, routes * layer.intermediate * steps.ELEMENT_BYTES, gate_up, down)
+
+        self._x_quantizer = self._intermediate_quantizer = None
+        if kind.quantizes:
+            quantize = functools.partial(steps.quantize, gpu, kind, dtype=out.dtype, runs=1)
+            intermediate = torch.empty(routes, layer.intermediate, dtype=out.dtype, device="meta")
+            self._x_quantizer = quantize(layer.gate_up, x, tensors.x_scale, follows=steps.Follows.ANY_KERNEL)
+            self._intermediate_quantizer = quantize(layer.down, intermediate, None, follows=steps.Follows.GATE_UP)
+        self._scratch = FewTokenScratch(layer, x.shape[0], routes)
+        super().__init__(gpu, self._scratch.total, self._x_quantizer, gate_up, self._intermediate_quantizer, down)
 
     def _bind(self, tensors: LayerTensors, routing: TopK, out: Tensor, scratch: int) -> None:
-        """The scratch is the intermediate."""
-        (gate_up, down), (first_ids, second_ids) = self._gemms, self._ids
+        regions, (gate_up, down), (first_ids, second_ids) = self._scratch, self._gemms, self._ids
         first_ids.ids = second_ids.ids = routing.ids.data_ptr()
         first_ids.expert_map = second_ids.expert_map = address(routing.expert_map)
         self._down.router_weights = routing.weights.data_ptr()
-        gate_up.x, gate_up.weights, gate_up.out = tensors.x.data_ptr(), tensors.gate_up.data_ptr(), scratch
-        down.x, down.weights, down.out = scratch, tensors.down.data_ptr(), out.data_ptr()
+        quantized_x = scratch + regions.quantized_x.start
+        gate_up.x = steps.bind_input(self._x_quantizer, tensors.x, tensors.x_scale, 0, quantized_x)
+        gate_up.out = down.x = intermediate = scratch + regions.intermediate.start
+        if quantizer := self._intermediate_quantizer:
+            quantizer.arguments.x = intermediate
+            quantizer.arguments.out = down.x = scratch + regions.quantized_intermediate.start
+        gate_up.weights, down.weights, down.out = tensors.gate_up.data_ptr(), tensors.down.data_ptr(), out.data_ptr()
+
+
+class FromLogitsScratch(ScratchLayout):
+    def __init__(self, layer: Layer, top_k: int) -> None:
+        self.intermediate = self._add(top_k * layer.intermediate * steps.ELEMENT_BYTES)
+        self.ids = self._add(top_k * torch.int32.itemsize)
+        self.weights = self._add(top_k * torch.float32.itemsize)
+
+
+class FromLogitsLauncher(Launcher[LayerTensors, Logits, Tensor]):
+    """One token, whose experts gate_up chooses."""
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        layer: Layer,
+        selection: Selection,
+        cuts: strips.LayerCuts,
+        tensors: LayerTensors,
+        routing: Logits,
+        out: Tensor,
+    ) -> None:
+        program, top_k = steps.load_layer(gpu, layer, out.dtype).few_tokens, selection.top_k
+        gpu.device.load(programs.selection(gpu.config))  # for more tokens, which must compile nothing
+        logits = LogitSizes(tokens=1, experts=routing.logits.shape[1], dtype=routing.logits.dtype)
+        sizes, self._down = _layer_sizes(layer, cuts, tensors.x, routing.empty_top_k(top_k), out)
+        both = arguments.FromLogitsArgs(strips=sizes, select=select_args(selection, logits))
+        self._gate_up, self._select = both.strips, both.select
+        gate_up = _kernel(
+            gpu, program, "_from_logits", cuts.gate_up, both, passes=top_k, least_shared_bytes=logits.shared_bytes
+        )
+        self._scratch = FromLogitsScratch(layer, top_k)
+        super().__init__(gpu, self._scratch.total, gate_up, _kernel(gpu, program, "_down", cuts.down, self._down))
+
+    def _bind(self, tensors: LayerTensors, routing: Logits, out: Tensor, scratch: int) -> None:
+        regions, gate_up, down = self._scratch, self._gate_up.gemm, self._down.gemm
+        ids, weights = scratch + regions.ids.start, scratch + regions.weights.start
+        bind_selection(self._select, routing, ids=ids, weights=weights)
+        self._down.routing.ids, self._down.router_weights = ids, weights
+        self._gate_up.routing.expert_map = self._down.routing.expert_map = address(routing.expert_map)
+        gate_up.x, gate_up.weights = tensors.x.data_ptr(), tensors.gate_up.data_ptr()
+        gate_up.out = down.x = scratch + regions.intermediate.start
+        down.weights, down.out = tensors.down.data_ptr(), out.data_ptr()
 
 
 class FewTokenDenseLauncher(Launcher[GemmTensors, GemmRouting, Tensor]):
@@ -50,7 +113,9 @@ class FewTokenDenseLauncher(Launcher[GemmTensors, GemmRouting, Tensor]):
         x, operands = tensors.x, programs.Operands((gemm.weights.scheme,), UNQUANTIZED, out.dtype)
         steps.load_dense(gpu, operands)
         program = programs.few_token_dense(gpu.config, operands)
-        self._args = _sizes(cut, tokens=len(x), top_k=1, x_rows=len(x), x_stride=x.stride(0), out_stride=out.stride(0))
+        self._args = _sizes(
+            cut, kind=UNQUANTIZED, tokens=len(x), top_k=1, x_rows=len(x), x_stride=x.stride(0), out_stride=out.stride(0)
+        )
         self._args.bias_is_fp32 = tensors.bias is not None and tensors.bias.dtype == torch.float32
         self._gemm = self._args.gemm
         super().__init__(gpu, 0, _kernel(gpu, program, "", cut, self._args))
@@ -61,25 +126,39 @@ class FewTokenDenseLauncher(Launcher[GemmTensors, GemmRouting, Tensor]):
         self._args.bias = address(tensors.bias)
 
 
+def _layer_sizes(
+    layer: Layer, cuts: strips.LayerCuts, x: Tensor, routing: TopK, out: Tensor
+) -> tuple[ctypes.Structure, ctypes.Structure]:
+    """Of gate_up, and of down."""
+    tokens, top_k = routing.ids.shape
+    sizes = functools.partial(_sizes, kind=layer.input_kind, tokens=tokens, top_k=top_k)
+    gate_up = sizes(cuts.gate_up, x_rows=x.shape[0], x_stride=x.stride(0), out_stride=layer.intermediate)
+    down = sizes(cuts.down, x_rows=tokens * top_k, x_stride=layer.intermediate, out_stride=out.stride(0))
+    gate_up.routing = down.routing = steps.top_k_ids(layer, routing)
+    gate_up.constants = steps.activation_constants(layer.activation)
+    return gate_up, down
+
+
 def _sizes(
-    cut: strips.Cut, *, tokens: int, top_k: int, x_rows: int, x_stride: int, out_stride: int
+    cut: strips.Cut, *, kind: InputKind, tokens: int, top_k: int, x_rows: int, x_stride: int, out_stride: int
 ) -> ctypes.Structure:
     matrix, memory, routes = cut.matrix, cut.memory, tokens * top_k
     return arguments.StripArgs(
-        gemm=steps.gemm_sizes(
-            matrix.layout, UNQUANTIZED, x_stride=x_stride, out_stride=out_stride, top_k=routes // x_rows
-        ),
+        gemm=steps.gemm_sizes(matrix.layout, kind, x_stride=x_stride, out_stride=out_stride, top_k=routes // x_rows),
         body_bytes=matrix.body_bytes,
         tokens=tokens,
         width=cut.width,
         strip_shift=cut.block_strips.bit_length() - 1,
+        k_tiles=matrix.k_tiles,
+        stages=cut.stages,
+        teams=cut.teams,
+        most_parts=cut.most_parts,
+        prefetched_steps=cut.prefetched_steps,
         routes=_divisor(routes),
         routes_per_row=_divisor(routes // x_rows),
-        top_k=_divisor(top_k),
-        k_tiles=_divisor(matrix.k_tiles),
         parts=_divisor(cut.parts),
         memory=arguments.StripMemory(
-            own_bytes=memory.own_bytes,
+            lines_bytes=memory.lines_bytes,
             stage_bytes=memory.stage_bytes,
             ring_bytes=memory.ring_bytes,
             sums_start=memory.sums_start,
@@ -93,7 +172,13 @@ def _divisor(value: int) -> ctypes.Structure:
 
 
 def _kernel(
-    gpu: Gpu, program: Program, suffix: str, cut: strips.Cut, args: ctypes.Structure, passes: int = 1
+    gpu: Gpu,
+    program: Program,
+    suffix: str,
+    cut: strips.Cut,
+    args: ctypes.Structure,
+    passes: int = 1,
+    least_shared_bytes: int = 0,
 ) -> Launch:
-    shape = LaunchShape(cut.blocks * passes, 32 * cut.warps, cut.memory.total)
+    shape = LaunchShape(cut.blocks * passes, 32 * cut.warps, max(cut.memory.total, least_shared_bytes))
     return gpu.device.prepare(program, program.name + suffix, shape, args)

@@ -14,7 +14,9 @@ from tetrad.specs.sizes import ceil_div
 
 class GemmScratch(ScratchLayout):
     def __init__(self, gpu: Gpu, gemm: Gemm, rows: int, runs: int, slots: int) -> None:
-        self.plan = self._add(steps.plan_bytes(gpu.config, runs, slots))
+        self.plan = self._add(
+            steps.plan_bytes(gpu.config.for_routed(gemm.input_kind, gemm.weights.scheme), runs, slots)
+        )
         self.quantized_x = self._add(steps.quantized_bytes(gemm.input_kind, rows, gemm.weights.k))
 
 
@@ -22,7 +24,7 @@ class RoutedGemmLauncher(Launcher[GemmTensors, GemmRouting, Tensor]):
     def __init__(self, gpu: Gpu, gemm: Gemm, tensors: GemmTensors, routing: GemmRouting, out: Tensor) -> None:
         x, kind, scheme, routes = tensors.x, gemm.input_kind, gemm.weights.scheme, len(out)
         program = programs.gemm(gpu.config, programs.Operands((scheme,), kind, out.dtype))
-        planners = programs.routing(gpu.config.for_routed(scheme))
+        planners = programs.routing(gpu.config.for_routed(kind, scheme))
         gpu.device.load(program, planners)
 
         slots = routes
@@ -42,7 +44,7 @@ class RoutedGemmLauncher(Launcher[GemmTensors, GemmRouting, Tensor]):
         if kind.quantizes:
             x_runs = gemm.experts if isinstance(routing, Masked) else 1
             self._quantizer = steps.quantize(
-                gpu, kind, gemm.weights, x, tensors.x_scale, out.dtype, runs=x_runs, after_plan=True
+                gpu, kind, gemm.weights, x, tensors.x_scale, out.dtype, runs=x_runs, follows=steps.Follows.PLAN
             )
 
         self._args = arguments.GemmArgs(routes=routes, may_split=not gemm.batch_invariant)

@@ -27,7 +27,8 @@ class LayerScratch(ScratchLayout):
     def __init__(self, config: Config, layer: Layer, tokens: int, top_k: int | None) -> None:
         routes, kind = tokens * (top_k or 1), layer.input_kind
         self.intermediate = self._add(routes * layer.intermediate * steps.ELEMENT_BYTES)
-        self.plan = self._add(steps.plan_bytes(config, layer.experts, routes))
+        routed = config.for_routed(layer.input_kind, *layer.schemes)
+        self.plan = self._add(steps.plan_bytes(routed, layer.experts, routes))
         self.quantized_intermediate = self._add(steps.quantized_bytes(kind, routes, layer.intermediate))
         self.quantized_x = self._add(steps.quantized_bytes(kind, routes if layer.gathered else tokens, layer.gate_up.k))
         self.sorted_ids = self._add(routes * torch.int32.itemsize if top_k else 0)
@@ -75,7 +76,7 @@ class FusedLayerLauncher(WorkspaceLauncher[LayerRouting]):
         self._quantizer = None
         if kind.quantizes:
             self._quantizer = steps.quantize(
-                gpu, kind, layer.gate_up, x, tensors.x_scale, out.dtype, runs=x_runs, after_plan=True
+                gpu, kind, layer.gate_up, x, tensors.x_scale, out.dtype, runs=x_runs, follows=steps.Follows.PLAN
             )
 
         self._args = arguments.GemmArgs(

@@ -1,6 +1,7 @@
 """The launches that several operations use. Each function sizes one, and leaves its addresses for a call to bind."""
 
 import ctypes
+import enum
 import functools
 from typing import NamedTuple
 
@@ -28,10 +29,18 @@ _MAX_REMEMBERED_SIZES = 1024
 _SORT_BLOCK_ROUTES, _MAX_SORT_BLOCKS = 256, 64
 
 
+class Follows(enum.IntEnum):
+    """As in kernels/quantize.cuh."""
+
+    ANY_KERNEL = 0
+    PLAN = 1
+    GATE_UP = 2
+
+
 class LayerPrograms(NamedTuple):
     main: Program
     routing: Program
-    few_tokens: Program | None
+    few_tokens: Program
 
 
 @functools.cache
@@ -40,15 +49,15 @@ def layer_programs(config: Config, layer: Layer, dtype: torch.dtype) -> LayerPro
     kind = config, operands, layer.activation.name, layer.activation.gated
     return LayerPrograms(
         main=programs.layer(*kind),
-        routing=programs.routing(config.for_routed(*operands.schemes)),
-        few_tokens=None if layer.input_kind.quantizes else programs.few_token_layer(*kind),
+        routing=programs.routing(config.for_routed(operands.input_kind, *operands.schemes)),
+        few_tokens=programs.few_token_layer(*kind),
     )
 
 
 def load_layer(gpu: Gpu, layer: Layer, dtype: torch.dtype) -> LayerPrograms:
     """All its programs side by side, so that no later token count compiles anything."""
     wanted = layer_programs(gpu.config, layer, dtype)
-    gpu.device.load(*filter(None, wanted))
+    gpu.device.load(*wanted)
     return wanted
 
 
@@ -104,7 +113,7 @@ def quantize(
     dtype: torch.dtype,
     *,
     runs: int,
-    after_plan: bool,
+    follows: Follows,
 ) -> Launch:
     """x's rows are `runs` equal runs, of which the masked form's counts say how much is live."""
     rows, k = x.shape
@@ -114,7 +123,7 @@ def quantize(
         k=k,
         runs=runs,
         capacity=rows // runs,
-        after_plan=after_plan,
+        follows=follows,
     )
     if x_scale is not None:
         args.x_scale_strides[:] = x_scale.stride() if x_scale.ndim == 3 else (0, *x_scale.stride())

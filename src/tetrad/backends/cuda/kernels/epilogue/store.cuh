@@ -38,7 +38,7 @@ struct Rows {
   DEV Rows(const EpilogueData& data, const WorkItem& item)
       : routes_at(shared_address(data.routes)), row_scales_at(data.row_scales<Format>(item)) {}
 
-  // Called before the main loop, which hides the load.
+  // Called before the main loop if the registers allow, so that it hides the load.
   DEV void move_to(const Gemm& gemm, const char* biases, u32 slab, int split_k) {
     first = slab / 2 * PANEL_ROWS + threadIdx.x % 128 / 4 * 4;
     live = live_rows(first, gemm, slab, split_k);

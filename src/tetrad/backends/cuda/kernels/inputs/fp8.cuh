@@ -12,7 +12,7 @@
 struct Fp8Input {
   static constexpr int VALUE_BYTES = 1;
   static constexpr bool CONVERTED = true;
-  static constexpr int MMA_SYNC_WIDTH = 0;  // on Hopper, only wgmma takes FP8
+  static constexpr int MMA_SYNC_WIDTH = 0;  // Hopper's mma.sync has no FP8, and ptxas converts both sides for it
 
   template <class Format, class Element> using FragmentDecoder = Fp8Decoder<Format>;
   template <class Format, class Element> using TableDecoder = Fp8TableDecoder<Format>;

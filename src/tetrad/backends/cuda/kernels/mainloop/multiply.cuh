@@ -1,7 +1,7 @@
 // The main loop: in each stage, a consumer warpgroup decodes two subtiles in registers, and multiplies them by the
 // tokens. Its three versions give the same bits, and leave their last stage unreleased.
 #pragma once
-#include "mainloop/mma_sync.cuh"
+#include "mainloop/mma_wide.cuh"
 #include "mainloop/wgmma.cuh"
 
 // It goes through `stages` stages. If that is more than one tile's, it calls store_tile after each tile but the last.

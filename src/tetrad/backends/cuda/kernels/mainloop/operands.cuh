@@ -6,7 +6,7 @@
 // [slab][8 tokens * 4 + row parity * 2 + token parity]. A tile of any width uses the front of the same registers.
 using Accumulators = float[2][MAX_WIDTH / 2];
 
-constexpr int ROOMY_WIDTH = 128;  // up to here, the accumulators leave registers to spare
+constexpr int ROOMY_WIDTH = WGMMA ? 128 : 32;  // up to here, the accumulators leave registers to spare
 
 template <int WIDTH>
 DEV void clear(Accumulators& acc) {

@@ -62,8 +62,9 @@ struct ItemQueue {
 
   DEV WorkItem front() const {
     barrier_wait(shared_memory().listed[index % ITEM_SLOTS], index / ITEM_SLOTS % 2);
-    return shared_memory().items[index % ITEM_SLOTS];
+    return front_again();
   }
+  DEV WorkItem front_again() const { return shared_memory().items[index % ITEM_SLOTS]; }
   DEV EpilogueData& epilogue_data() const { return shared_memory().epilogue_data[index % ITEM_SLOTS]; }
   DEV u64& fetched() const { return shared_memory().fetched[index % ITEM_SLOTS]; }
   DEV void wait_for_epilogue_data() const { barrier_wait(fetched(), index / ITEM_SLOTS % 2); }

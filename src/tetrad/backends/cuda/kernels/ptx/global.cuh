@@ -10,6 +10,15 @@ template <class Byte> DEV Byte* row_address(Byte* base, u32 row, u32 stride) {
   return address;
 }
 
+// Fills the front of the result.
+template <int BYTES> DEV uint4 load_global(const char* at) {
+  uint4 v;
+  if constexpr (BYTES == 2) asm volatile("ld.global.u16 %0, [%1];" : "=r"(v.x) : "l"(at) : "memory");
+  if constexpr (BYTES == 4) asm volatile("ld.global.u32 %0, [%1];" : "=r"(v.x) : "l"(at) : "memory");
+  if constexpr (BYTES == 8) asm volatile("ld.global.v2.u32 {%0,%1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(at) : "memory");
+  return v;
+}
+
 DEV void store_if(bool wanted, void* at, u16 value) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u16 [%1], %2;}"
                ::"r"((u32)wanted), "l"(at), "h"(value));

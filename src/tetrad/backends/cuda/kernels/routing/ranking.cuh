@@ -16,14 +16,30 @@ DEV Key key_of(float merit) {
 // NAN_KEY gives a NaN.
 DEV float merit_of(Key key) { return __uint_as_float(key & FP32_SIGN ? key ^ FP32_SIGN : ~key); }
 
-struct Best { Key key; int at; };
+struct __align__(8) Best {
+  Key key;
+  int at;
 
-// Of keys[start] up to keys[end], without keys[except]. If `start` is 0, lane i reads only keys i, i + 32, ...
-DEV Best best_of(const Key* keys, int start, int end, int except = -1) {
+  DEV bool beats(const Best& other) const { return key > other.key || (key == other.key && at < other.at); }
+};
+
+// Of keys[start + lane], keys[start + lane + 32], ... up to keys[end], without keys[except].
+DEV Best best_of_lane(const Key* keys, int start, int end, int except = -1) {
   Best own = {.key = EXCLUDED, .at = end};
-#pragma unroll 4
-  for (int at = start + threadIdx.x % 32; at < end; at += 32)
-    if (const Key key = keys[at]; key > own.key && at != except) own = {key, at};
+#pragma unroll 1
+  for (int first = start + threadIdx.x % 32; first < end; first += 4 * 32) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int at = first + i * 32;
+      if (const Key key = at < end && at != except ? keys[at] : EXCLUDED; key > own.key) own = {key, at};
+    }
+  }
+  return own;
+}
+
+// Of all lanes' keys.
+DEV Best best_of(const Key* keys, int start, int end, int except = -1) {
+  const Best own = best_of_lane(keys, start, end, except);
   const Key best = __reduce_max_sync(ALL_LANES, own.key);
   return {best, __reduce_min_sync(ALL_LANES, own.key == best ? own.at : end)};
 }

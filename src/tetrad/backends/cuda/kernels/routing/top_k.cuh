@@ -12,8 +12,11 @@ struct TopKIds {
 
   // The local expert of a route, or -1.
   DEV int expert(int route) const {
-    const long long id = ids_are_int64 ? ((const long long*)ids)[route] : ((const int*)ids)[route];
-    const int local = (u64)id >= (u64)global_experts ? -1 : expert_map ? expert_map[id] : (int)id;
-    return (u32)local < experts ? local : -1;
+    return local(ids_are_int64 ? ((const long long*)ids)[route] : ((const int*)ids)[route]);
+  }
+
+  DEV int local(long long id) const {
+    const int mapped = (u64)id >= (u64)global_experts ? -1 : expert_map ? expert_map[id] : (int)id;
+    return (u32)mapped < experts ? mapped : -1;
   }
 };

@@ -1,37 +1,48 @@
-// Where the warps of a block add up their parts, in a fixed order: [result][warp][quad], after the rings.
-// A result is a row of the output: a route of gate_up's bundle, or a token.
+// Where the warps of a block add up their sums, in a fixed order: [place][part][strip][quad], after the rings.
+// A *place* is a column of the block's one bundle, or in down a route.
 #pragma once
 #include "strips/stream.cuh"
 
-DEV float2* block_sums(const StripArgs& args, u32 result) {
-  return (float2*)(dynamic_shared() + args.memory.sums_start) + result * (blockDim.x / 4);
-}
+DEV float2* block_sums(const StripArgs& args) { return (float2*)(dynamic_shared() + args.memory.sums_start); }
 
-DEV float2& sum_of_own_quad(const StripArgs& args, u32 result) { return block_sums(args, result)[threadIdx.x / 4]; }
+// Where a thread's quad keeps its sums.
+class OwnSums {
+  const u32 first, per_place;
 
-// For a warp with one bundle, whose routes are the results.
-DEV void keep_products(const StripArgs& args, const Bundle& bundle, const Products& products) {
+ public:
+  DEV OwnSums(const StripArgs& args, const Share& share)
+      : first(kept(((share.part << args.strip_shift) + share.strip_in_block) * STRIP_QUADS + threadIdx.x % 32 / 4)),
+        per_place(share.parts.value * STRIP_QUADS << args.strip_shift) {}
+
+  DEV void keep(const StripArgs& args, u32 place, float2 sums) const {
+    block_sums(args)[place * per_place + first] = sums;
+  }
+};
+
+// For a block with one bundle.
+DEV void keep_products(const StripArgs& args, const Share& share, const Products& products) {
+  const OwnSums own(args, share);
 #pragma unroll
   for (u32 i = 0; i < 2; ++i)
-    if (const u32 column = threadIdx.x % 4 * 2 + i; column < bundle.count)
-      sum_of_own_quad(args, column) = products.of_route[i];
+    if (own_column(i) < args.width) own.keep(args, own_column(i), products.of_column[i]);
 }
 
-// Called by the whole block. For each result and pair of rows, some thread calls store(result, even row, totals).
+// Called by the whole block. A result is the sum of `terms` adjacent parts, of one place or several.
+// For each result and pair of rows, some thread calls store(result, even row, totals).
 template <class Store>
-DEV void add_up_parts(const StripArgs& args, u32 block, u32 results, Store store) {
+DEV void add_up(const StripArgs& args, u32 block, u32 results, u32 terms, Store store) {
   __syncthreads();
-  const u32 quads = STRIP_QUADS << args.strip_shift;  // of one part
+  const u32 quads = STRIP_QUADS << args.strip_shift;
 #pragma unroll 1
   for (u32 item = threadIdx.x; item < results * quads; item += blockDim.x) {
     const u32 quad = item & quads - 1, result = item / STRIP_QUADS >> args.strip_shift;
-    const float2* parts = block_sums(args, result) + quad;
+    const float2* sums = block_sums(args) + result * terms * quads + quad;
     float2 total = {};
 #pragma unroll 1
-    for (u32 first = 0; first < args.parts.value; first += 8) {
+    for (int left = terms; left > 0; left -= 8, sums += 8 * quads) {
 #pragma unroll
-      for (u32 part = first; part < first + 8; ++part) {
-        const float2 sum = part < args.parts.value ? parts[part * quads] : float2{};
+      for (int i = 0; i < 8; ++i) {
+        const float2 sum = i < left ? sums[i * quads] : float2{};
         total.x += sum.x, total.y += sum.y;
       }
     }

@@ -1,44 +1,54 @@
-// From a router's ids to bundles, without a sort. An expert's routes, in order, fill one bundle after another.
-// A warp does this together: each lane takes the route of its own number.
+// From a router's ids to bundles, without a sort. A warp looks at a *batch* of 32 routes at once, one in each lane.
+// Within a batch, an expert's routes fill one bundle after another, in order.
 #pragma once
 #include "strips/strip.cuh"
 
-constexpr u32 MAX_BUNDLED_ROUTES = 32;
+constexpr u32 MAX_BUNDLED_ROUTES = 64;
 
-using RouteSet = u32;  // a bit for each
+using RouteSet = u32;  // a bit for each of a batch
 
-DEV RouteSet routes_before(u32 route) { return (1u << route) - 1; }
+DEV RouteSet routes_before(u32 route) { return (1u << route % 32) - 1; }
 
 // Negative for a route that is skipped, or that the call does not have.
-DEV int expert_of_lane(const StripArgs& args) {
-  const u32 route = threadIdx.x % 32;
+DEV int expert_of_lane(const StripArgs& args, u32 batch_start) {
+  const u32 route = batch_start + threadIdx.x % 32;
   return route < args.routes.value ? args.routing.expert(route) : -1;
 }
 
-// A route's place in its bundle. `same` is all the routes of its expert.
-DEV u32 column_of(const StripArgs& args, u32 route, RouteSet same) {
-  return __popc(same & routes_before(route)) & args.width - 1;
+// `same` is all the routes of its expert.
+DEV bool starts_bundle(const StripArgs& args, u32 route, RouteSet same) {
+  return (__popc(same & routes_before(route)) & args.width - 1) == 0;
 }
 
-// Writes down the bundle that starts with the first of these routes.
-DEV void list_bundle(const StripArgs& args, RouteSet routes, Bundle& bundle) {
-  const u32 route = threadIdx.x % 32, column = __popc(routes & routes_before(route));
-  if (routes >> route & 1 && column < args.width) bundle.routes[column] = route;
-  if (route == 0) bundle.count = min((u32)__popc(routes), args.width);
-  __syncwarp();
+struct __align__(16) Bundle {
+  const char* expert;
+  u32 routes;  // a byte for each column
+
+  DEV u32 route(u32 column) const { return pick_bytes(routes, NO_ROUTE, 0x5550 + min(column, MAX_BUNDLE_WIDTH)); }
+};
+
+// The one that starts with this route.
+DEV Bundle bundle_from(const StripArgs& args, u32 expert, u32 route, RouteSet same) {
+  Bundle bundle = {.expert = args.gemm.expert(expert), .routes = ~0u << 8 | route};
+  RouteSet later = same & ~routes_before(route);
+#pragma unroll 1
+  for (u32 column = 1; (later &= later - 1) && column < args.width; ++column)
+    bundle.routes ^= (NO_ROUTE ^ (route & ~31u) + __ffs(later) - 1) << 8 * column;
+  return bundle;
 }
 
 // Writes down all of a call's bundles, and returns their number.
-DEV u32 list_all_bundles(const StripArgs& args, Bundle* list) {
-  const int expert = expert_of_lane(args);
-  const RouteSet same = __match_any_sync(ALL_LANES, expert);
-  const u32 route = threadIdx.x % 32, column = column_of(args, route, same);
-  const RouteSet starts = __ballot_sync(ALL_LANES, expert >= 0 && column == 0);
-  if (expert >= 0) {
-    const u32 start = 31 - __clz(starts & same & routes_before(route) * 2 + 1);  // the latest, up to this route
-    Bundle& bundle = list[__popc(starts & routes_before(start))];
-    bundle.routes[column] = route;
-    if (route == start) bundle.expert = expert, bundle.count = min((u32)__popc(same >> route), args.width);
+DEV u32 list_bundles(const StripArgs& args, Bundle* list) {
+  u32 listed = 0;
+#pragma unroll 1
+  for (u32 batch_start = 0; batch_start < args.routes.value; batch_start += 32) {
+    const u32 route = batch_start + threadIdx.x % 32;
+    const int expert = expert_of_lane(args, batch_start);
+    const RouteSet same = __match_any_sync(ALL_LANES, expert);
+    const bool starts = expert >= 0 && starts_bundle(args, route, same);
+    const RouteSet all_starts = __ballot_sync(ALL_LANES, starts);
+    if (starts) list[listed + __popc(all_starts & routes_before(route))] = bundle_from(args, expert, route, same);
+    listed += __popc(all_starts);
   }
-  return __popc(starts);
+  return listed;
 }

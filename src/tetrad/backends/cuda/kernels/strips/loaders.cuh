@@ -2,8 +2,7 @@
 //
 // Four warps interleave their stages so that the weights look like one subtile, which is what a decoder reads:
 //
-//     stage    │ a subtile, of which each warp fills and reads one quarter │ each warp's own bytes │
-//     own      │ row scales │ bias │ a line of x for each route of the bundle │
+//     stage    │ a subtile, of which each warp fills and reads one quarter │ each warp's lines of x, by route │
 #pragma once
 #include "ptx/copies.cuh"
 #include "ptx/copy_groups.cuh"
@@ -11,142 +10,105 @@
 #include "ptx/threads.cuh"
 #include "strips/strip.cuh"
 
-constexpr u32 OWN_BIAS_START = 64, OWN_X_START = OWN_BIAS_START + 128;  // both for the 32 rows that a strip spans
 constexpr u32 X_TILE_BYTES = SUBTILE_COLUMNS * Input::VALUE_BYTES;
 constexpr u32 X_LINE_BYTES = X_TILE_BYTES + 16;  // the rest keeps lines in different banks
 
-// Keeps the compiler from working a value out again in every step.
-DEV u32 kept(u32 value) { return pin(value), value; }
+// The same value, but out of the compiler's sight. To save a register, it would work that out again in every step.
+DEV u32 kept(u32 value) { return HAS_SPARE_REGISTERS ? __shfl_sync(ALL_LANES, value, threadIdx.x) : value; }
 
 template <class Format>
-DEV u32 own_start(const StripArgs& args, const Share& share) {
-  return SUBTILE_BYTES<Format> + share.warp % 4 * args.memory.own_bytes;
+DEV u32 lines_start(const StripArgs& args, const Share& share) {
+  return SUBTILE_BYTES<Format> + share.warp % 4 * args.memory.lines_bytes;
 }
 
-// A place in a warp's steps. With MANY, they go through a list of bundles, each from its first k-tile to its last.
-template <bool MANY>
-struct Cursor {
-  const Bundle* bundle;
-  u32 k_tile, end_k_tile;  // of the warp's steps in this bundle
-  u32 later_steps;
-
-  DEV Cursor(const StripArgs& args, const Bundle* list, const Share& share) {
-    const u32 index = MANY ? args.k_tiles.into(share.first_step) : 0;
-    bundle = list + index, k_tile = share.first_step - index * args.k_tiles.value;
-    const u32 end = k_tile + share.steps;
-    end_k_tile = MANY ? min(end, args.k_tiles.value) : end, later_steps = end - end_k_tile;
-  }
-
-  DEV bool has_step() const { return k_tile < end_k_tile; }
-
-  // Says whether the step that it leaves was the warp's last in this bundle.
-  DEV bool advance() { return ++k_tile == end_k_tile; }
-
-  // Says whether the warp has steps there.
-  DEV bool enter_next_bundle(const StripArgs& args) {
-    if (!MANY || !later_steps) return false;
-    ++bundle, k_tile = 0, end_k_tile = min(later_steps, args.k_tiles.value), later_steps -= end_k_tile;
-    return true;
-  }
-};
-
-template <class Format, bool MANY>
+template <class Format>
 class WeightLoader {
   static constexpr u32 SUBTILE = SUBTILE_BYTES<Format>, K_TILE = 2 * SUBTILE, HALF = PLANE_BYTES / 2;
   static constexpr u32 CODE_BYTES = HALF / 4;  // these three are a strip's
   static constexpr u32 SCALE_BYTES = STRIP_QUADS * Format::QUAD_SCALE_BYTES;
   static constexpr u32 ORIGIN_BYTES = STRIP_QUADS * Format::QUAD_ORIGIN_BYTES;
-  static constexpr u32 ROW_SCALE_BYTES = Format::ROW_SCALE_BYTES ? 32 * Format::ROW_SCALE_BYTES : 16;
 
-  const StripArgs& args;
-  const Share share;
-  const u32 lane = threadIdx.x % 32, quarter = share.warp % 4;  // of the stage's subtile
-  // Each half of a plane of codes, the scales and the origins are ordered by quad.
-  const u32 codes_to = kept(threadIdx.x % 128 * 16);
-  const u32 scales_to = SUBTILE_CODE_BYTES<Format> + quarter * SCALE_BYTES + lane * 16;
-  const u32 scales_after_codes = SUBTILE_CODE_BYTES<Format> - share.strip.quarter() * (CODE_BYTES - SCALE_BYTES);
-  const char* expert;
-  const char* codes;  // this lane's, in the step's subtile
-
- public:
-  Cursor<MANY> at;
-
-  DEV WeightLoader(const StripArgs& args, const Share& share, Cursor<MANY> at) : args(args), share(share), at(at) {}
-
-  DEV void enter(u32 expert_index) {
-    const Strip strip = share.strip;
-    expert = args.gemm.weights + (u32)uniform(expert_index) * args.gemm.expert_bytes;
-    const char* in_panel = expert + (strip.slab() * SUBTILE + strip.quarter() * CODE_BYTES + lane * 16);
-    codes = in_panel + u64(strip.panel() * args.k_tiles.value + at.k_tile) * K_TILE;
+  // A lane's bytes in that quarter of the subtile at `start`. Each half of a plane of codes, the scales and the origins
+  // are ordered by quad.
+  DEV static SubtileOffsets of_lane(u32 start, u32 quarter) {
+    const u32 lane = threadIdx.x % 32, scales = start + SUBTILE_CODE_BYTES<Format>, origins = scales + 4 * SCALE_BYTES;
+    return {.codes = kept(start + quarter * CODE_BYTES + lane * 16),
+            .scales = SCALE_BYTES ? kept(scales + quarter * SCALE_BYTES + lane * 16) : 0,
+            .origins = ORIGIN_BYTES ? kept(origins + quarter * ORIGIN_BYTES + lane * 8) : 0};
   }
 
-  // Of the first steps' codes, into L2. That is safe while an earlier kernel may still be writing them.
-  DEV void prefetch_first() const {
-    constexpr u32 LINES = 8 * PLANES<Format>;
-    const u32 step = lane / LINES, line = lane % LINES;
-    if (step < share.steps) prefetch(codes - lane * 16 + step * K_TILE + line / 4 * HALF + line % 4 * 128);
+  DEV static u32 first_subtile(const StripArgs& args, const Share& share) {
+    return ((share.strip.panel() * args.k_tiles + share.first_k_tile) * 2 + share.strip.slab()) * SUBTILE;
+  }
+
+  const char *codes, *scales, *origins;
+
+ public:
+  const SubtileOffsets to, from;  // in a stage, and for the first step in an expert
+
+  DEV WeightLoader(const StripArgs& args, const Share& share)
+      : to(of_lane(0, share.warp % 4)), from(of_lane(first_subtile(args, share), share.strip.quarter())) {}
+
+  DEV void enter(const char* expert) {
+    codes = expert + from.codes, scales = expert + from.scales, origins = expert + from.origins;
+  }
+
+  // Into L2. That is safe while an earlier kernel may still be writing them.
+  DEV void prefetch_first(u32 steps) const {
+    constexpr u32 CODE_LINES = 8 * PLANES<Format>, LINES = CODE_LINES + (SCALE_BYTES > 0), AT_ONCE = 32 / LINES;
+    const u32 lane = threadIdx.x % 32, line = lane % LINES;
+    const char* at = (line < CODE_LINES ? codes + line / 4 * HALF + line % 4 * 128 : scales) - lane * 16;
+#pragma unroll 1
+    for (u32 first = 0; first < steps; first += AT_ONCE)
+      if (const u32 step = first + lane / LINES; lane < AT_ONCE * LINES && step < steps) prefetch(at + step * K_TILE);
   }
 
   // With no cache policy: where part of the target is uniform, ptxas 13.0 makes an illegal instruction of such a copy.
-  DEV void request(u32 stage) {
+  DEV void request(u32 stage, u32 step) const {
+    const u32 lane = threadIdx.x % 32;
 #pragma unroll
-    for (u32 i = 0; i < 2 * PLANES<Format>; ++i) copy_16(stage + codes_to + i * HALF, codes + i * HALF, false);
-    if (SCALE_BYTES > 0 && lane < SCALE_BYTES / 16) copy_16(stage + scales_to, codes + scales_after_codes, false);
-    if constexpr (ORIGIN_BYTES > 0) {
-      constexpr u32 START = SUBTILE_CODE_BYTES<Format> + 4 * SCALE_BYTES;
-      const char* origins = codes + (START - share.strip.quarter() * (CODE_BYTES - ORIGIN_BYTES) - lane * 8);
-      if (lane < ORIGIN_BYTES / 8) copy_cached<8>(stage + START + quarter * ORIGIN_BYTES + lane * 8, origins);
-    }
-    codes += K_TILE;
-    if (!at.advance()) return;
-    request_epilogue(stage + own_start<Format>(args, share));
-    if (at.enter_next_bundle(args)) enter(at.bundle->expert);
+    for (u32 i = 0; i < 2 * PLANES<Format>; ++i)
+      copy_16(stage + to.codes + i * HALF, codes + step * K_TILE + i * HALF, false);
+    if constexpr (SCALE_BYTES > 0)
+      if (lane < SCALE_BYTES / 16) copy_16(stage + to.scales, scales + step * K_TILE, false);
+    if constexpr (ORIGIN_BYTES > 0)
+      if (lane < ORIGIN_BYTES / 8) copy_cached<8>(stage + to.origins, origins + step * K_TILE);
   }
 
- private:
-  // Each lane fills its own 16 bytes, if they hold anything.
-  DEV void request_epilogue(u32 own) const {
-    const u32 byte = lane_index() * 16, row = share.strip.first_of_32_rows();
-    const bool bias = byte >= OWN_BIAS_START && byte < OWN_X_START && args.gemm.bias_offset;
-    const u32 start = bias ? args.gemm.bias_offset + row * 4 - OWN_BIAS_START : row * Format::ROW_SCALE_BYTES;
-    if (bias || byte < ROW_SCALE_BYTES) copy_cached<16>(own + byte, expert + args.body_bytes + (start + byte));
-  }
+  // Steps count from the new place.
+  DEV void advance(u32 steps) { codes += steps * K_TILE, scales += steps * K_TILE, origins += steps * K_TILE; }
 };
 
-template <class Format, bool MANY>
+// The lanes are shared out among a bundle's lines, so each has one row of x to follow.
+template <class Format>
 class TokenLoader {
-  static constexpr u32 LINE_LANES = X_TILE_BYTES / 16, LINES_AT_ONCE = 32 / LINE_LANES;
+  static constexpr u32 LINE_LANES = 32 / MAX_BUNDLE_WIDTH, COPY_BYTES = LINE_LANES * 16;
 
-  const StripArgs& args;
-  const u32 line = kept(threadIdx.x % 32 / LINE_LANES), byte = threadIdx.x % LINE_LANES * 16;  // this lane's first
-  const u32 lines_at, to = kept(lines_at + line * X_LINE_BYTES + byte);
-  // From this k-tile on, its 16 bytes lie beyond K.
-  const u32 end = kept((args.gemm.k * Input::VALUE_BYTES - byte + X_TILE_BYTES - 1) / X_TILE_BYTES);
-  u32 routes;
+  const u32 byte = threadIdx.x % LINE_LANES * 16, first_byte, to;  // in a line, a row and a stage
+  const int row_bytes;
   const char* from;
-
-  DEV const char* source(u32 column) const {
-    const u32 row = args.routes_per_row.into(at.bundle->routes[column]);
-    return row_address(args.gemm.x, row, args.gemm.x_stride) + (at.k_tile * X_TILE_BYTES + byte);
-  }
-
-  DEV void enter() { routes = uniform(at.bundle->count), from = source(line); }
+  int left;  // bytes of the row from there on. A converted row has whole k-tiles.
+  bool has_row;
 
  public:
-  Cursor<MANY> at;
+  DEV static u32 column() { return threadIdx.x % 32 / LINE_LANES; }
 
-  DEV TokenLoader(const StripArgs& args, const Share& share, Cursor<MANY> at)
-      : args(args), lines_at(own_start<Format>(args, share) + OWN_X_START), at(at) {
-    if (at.has_step()) enter();
+  DEV TokenLoader(const StripArgs& args, const Share& share)
+      : first_byte(kept(share.first_k_tile * X_TILE_BYTES + byte)),
+        to(kept(lines_start<Format>(args, share) + column() * X_LINE_BYTES + byte)),
+        row_bytes(args.gemm.k * Input::VALUE_BYTES) {}
+
+  DEV void enter(const char* row, bool exists) {
+    from = row + first_byte, left = row_bytes - first_byte, has_row = exists;
   }
 
-  DEV void request(u32 stage) {
-    if (line < routes) copy_cached<16>(stage + to, from, at.k_tile >= end);
-    from += X_TILE_BYTES;
-#pragma unroll 1
-    for (u32 more = LINES_AT_ONCE; more < routes; more += LINES_AT_ONCE)
-      if (line + more < routes)
-        copy_cached<16>(stage + to + more * X_LINE_BYTES, source(line + more), at.k_tile >= end);
-    if (at.advance() && at.enter_next_bundle(args)) enter();
+  DEV void request(u32 stage, u32 step) const {
+#pragma unroll
+    for (int i = 0; i < X_TILE_BYTES; i += COPY_BYTES) {
+      const int at = step * X_TILE_BYTES + i;
+      if (has_row) copy_cached<16>(stage + to + i, from + at, !Input::CONVERTED && at >= left);
+    }
   }
+
+  DEV void advance(u32 steps) { from += steps * X_TILE_BYTES, left -= steps * X_TILE_BYTES; }
 };

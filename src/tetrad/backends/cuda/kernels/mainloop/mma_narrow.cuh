@@ -1,4 +1,4 @@
-// The main loops on mma.sync, which takes the tokens from registers too. A stage has two halves of 64 columns.
+// The main loop on mma.sync for 8 tokens, which it takes from registers too. A stage has two halves of 64 columns.
 #pragma once
 #include "mainloop/operands.cuh"
 
@@ -8,7 +8,7 @@ DEV u32 swizzled_token_offset() {
   return token * LINE_BYTES + (threadIdx.x % 32 / 8 ^ token) * 16;
 }
 
-// For 8 tokens. Each half of a stage is read from shared memory while the half before it is decoded and multiplied.
+// Each half of a stage is read from shared memory while the half before it is decoded and multiplied.
 template <class Decoder, bool SPLIT_IN_FOUR, class StoreTile>
 DEV void multiply_mma_narrow(Accumulators& acc, Ring& ring, int warpgroup, int split_k, int tile_stages, int stages,
                              StoreTile store_tile) {
@@ -56,54 +56,5 @@ DEV void multiply_mma_narrow(Accumulators& acc, Ring& ring, int warpgroup, int s
     read(0), multiply_half(1);
     warp_arrive(finished, stages > 0);
     if (done == tile_stages && stages > 0) store_tile(), clear<WIDTH>(acc), done = 0;
-  } while (stages > 0);
-}
-
-// For more, on chips without wgmma. Each decoded fragment meets all the tokens, so the reads need no head start.
-template <class Decoder, int WIDTH, class StoreTile>
-DEV void multiply_mma_wide(Accumulators& acc, Ring& ring, int warpgroup, int split_k, int tile_stages, int stages,
-                           StoreTile store_tile) {
-  const Operands<Decoder, WIDTH> mine(warpgroup, split_k);
-  const u32 swizzled = swizzled_token_offset();
-
-  clear<WIDTH>(acc);
-  int done = 0;  // stages of this tile
-#pragma unroll 1
-  do {
-    ring.advance(stage_bytes(WIDTH, split_k));
-    barrier_wait(ring.full(), ring.parity());
-#pragma unroll(WIDTH <= 32 ? 2 : 1)  // ptxas would start more of a whole stage at once than the registers hold
-    for (int half = 0; half < 2; ++half) {
-      Decoder decoders[2];  // both by slab
-      typename Decoder::Codes codes[2];
-#pragma unroll
-      for (int slab = 0; slab < 2; ++slab) {
-        const u32 of_slab = ring.address() + slab * SUBTILE_BYTES<typename Decoder::Format>;
-        decoders[slab].load_scales_of_half(of_slab, mine.weights, half);
-        codes[slab] = Decoder::load_codes(of_slab, mine.weights, half);
-      }
-#pragma unroll
-      for (int step = 0; step < 4; step += 2) {
-        u32 a[4][4];  // [step * 2 + slab]
-#pragma unroll
-        for (int i = 0; i < 4; ++i) decoders[i % 2].decode_step(codes[i % 2], step + i / 2, a[i]);
-        const u32 at = ring.address() + half * WIDTH * LINE_BYTES + (swizzled ^ step * 32);
-#pragma unroll
-        for (int j = 0; j < WIDTH / 8; ++j) {
-          uint4 tokens[2];  // [slab]
-          tokens[0] = tokens[1] = load_matrices(at + mine.tokens[0] + j * 8 * LINE_BYTES);
-          if constexpr (MAY_SPLIT_IN_FOUR<WIDTH>) tokens[1] = load_matrices(at + mine.tokens[1] + j * 8 * LINE_BYTES);
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            const uint4& b = tokens[i % 2];
-            mma<typename Decoder::Operand>(acc[i % 2] + j * 4, a[i], word(b, i / 2 * 2), word(b, i / 2 * 2 + 1));
-          }
-        }
-      }
-    }
-    ++done, --stages;
-    warp_arrive(ring.empty(), stages > 0);
-    if (WIDTH <= STREAMED_WIDTH<Decoder> && done == tile_stages && stages > 0)
-      store_tile(), clear<WIDTH>(acc), done = 0;
   } while (stages > 0);
 }
