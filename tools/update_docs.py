@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from tetrad.specs.chips import CHIPS
 
 ROOT = Path(__file__).parents[1]
 Report = dict[str, Any]
+_MEMORY_BYTES_PER_US = 4.2e6  # of an H200, in a long read
 
 # gate_up / down in microseconds, as published by novitalabs/chord (commit 05b9a33) for an H200.
 CHORD = {
@@ -64,21 +66,44 @@ def table(report: Report, listed: list[cases.Case], **more: Callable[[cases.Case
     for case in listed:
         row = row_of(report, case)
         us = sum(row["us"]["tetrad"])
-        cells = [re.sub(" (layer|dense),", ",", case.label), times(row["us"]["tetrad"]), times(row["us"]["humming"])]
-        cells += [f"{speed_up(report, case):.2f}x", f"{row['bytes'] / us / 1e3:.0f}", f"{row['flops'] / us / 1e6:.0f}"]
+        rival = row["us"].get("humming", ())
+        cells = [short_label(case), times(row["us"]["tetrad"]), times(rival)]
+        cells += [f"{speed_up(report, case):.2f}x" if rival else ""]
+        cells += [f"{row['bytes'] / us / 1e3:.0f}", f"{row['flops'] / us / 1e6:.0f}"]
         cells += [times([row["floor_us"]]), f"{row['floor_us'] / us:.0%}"]
         lines.append(cells + [column(case, us) for column in more.values()])
     return markdown(*lines)
 
 
-def steps(report: Report) -> str:
-    lines = [["Case", "µs per step", "GB/s", "Floor µs", "Share of floor"]]
-    for case in cases.STEPS:
-        row = row_of(report, case)
-        (us,), floor = row["us"]["tetrad"], row["floor_us"]
-        label = case.label.replace(" layer,", ",").replace(", in steps", "")
-        lines.append([label, times([us]), f"{row['bytes'] / us / 1e3:.0f}", times([floor]), f"{floor / us:.0%}"])
+def short_label(case: cases.Case) -> str:
+    return re.sub(" (layer|dense),", ",", case.label).replace(", in steps", "")
+
+
+def own_time(report: Report, case: cases.Case) -> float:
+    return sum(row_of(report, case)["us"]["tetrad"])
+
+
+def routed(report: Report) -> str:
+    lines = [["Case", "From ids", "From logits", "Whole block", "The block with Humming", "Speed-up"]]
+    for case in (each for each in cases.ROUTED if each.start == "ids"):
+        logits, block = (replace(case, start=start) for start in ("logits", "x"))
+        ours = (times([own_time(report, each)]) for each in (case, logits, block))
+        theirs = times(row_of(report, block)["us"]["humming"])
+        lines.append([short_label(case), *ours, theirs, f"{speed_up(report, block):.2f}x"])
     return markdown(*lines)
+
+
+def gguf(report: Report) -> str:
+    def rate(case: cases.Case) -> float:
+        return row_of(report, case)["bytes"] / own_time(report, case) / 1e3
+
+    lines = [["Case", "µs", "GB/s", "GB/s against INT4", "Time against INT4"]]
+    for case in (each for each in cases.GGUF if each.shape != cases.QWEN):
+        int4, us = replace(case, shape=cases.QWEN), own_time(report, case)
+        ratios = f"{rate(case) / rate(int4):.0%}", f"{us / own_time(report, int4):.2f}x"
+        lines.append([short_label(case), times([us]), f"{rate(case):.0f}", *ratios])
+    seconds = report["gguf"]["Q4_K_M: seconds to load a layer with a Q6_K down"]
+    return f"{markdown(*lines)}\n\nA layer of a Q4_K_M file in the page cache loads in {seconds:.2f} s."
 
 
 def costs(report: Report) -> str:
@@ -90,26 +115,30 @@ def costs(report: Report) -> str:
 | Host time of the first call with a new token count | {new_token_count_us:.0f} µs |
 | Memory that packing needs beyond its result | {packing_extra_mib:.0f} MiB |
 | Time at 16,384 and at 163,840 tokens | {time_16384_tokens_ms:.1f} and {time_163840_tokens_ms:.0f} ms |
-| Scratch at those sizes | {scratch_16384_tokens_mib:,.0f} and {scratch_163840_tokens_mib:,.0f} MiB |
-| Of that, routing | {routing_16384_tokens_mib:.1f} and {routing_163840_tokens_mib:.1f} MiB |""".format(
+| Scratch at those sizes | {scratch_16384_tokens_mib:,.0f} and {scratch_163840_tokens_mib:,.0f} MiB |""".format(
         **report["costs"]
     )
 
 
 def backends(report: Report) -> str:
-    """Times are relative to wgmma's, which the other tables give."""
     names = cases.BACKENDS[0].others
-    lines = [["Case", *(f"`{name}`" for name in names), "Humming"]]
+    lines = [["Case", *(f"`{name}`" for name in ("wgmma", *names))]]
     for row in (row for row in report["rows"] if "mma" in row["us"]):
-        us = row["us"]
-        ratios = (f"{us[name][0] / us['tetrad'][0]:.2f}" if name in us else "" for name in (*names, "humming"))
-        lines.append([row["case"].replace(" layer,", ","), *ratios])
-    return markdown(*lines)
+        cells = (times(row["us"].get(name, ())) for name in ("tetrad", *names))
+        lines.append([row["case"].replace(" layer,", ","), *cells])
+    prefill = row_of(report, cases.Case(cases.EP8, "layer", 2048))
+    bare = report["mma_sync_tflops"]
+    shares = (
+        f"`{name}` {prefill['flops'] / prefill['us'][name][0] / 1e6 / bare:.0%}" for name in names if "mma" in name
+    )
+    return (
+        f"{markdown(*lines)}\n\nA bare loop of `mma.sync` sustained {bare:.0f} TFLOP/s. "
+        f"At 2048 tokens in INT4, the layer reaches this share of that: {', '.join(shares)}."
+    )
 
 
-def emulated(report: Report) -> str:
-    rows = ([case.label.replace(" layer,", ","), times(row_of(report, case)["us"]["tetrad"])] for case in cases.W4A4)
-    return markdown(["Case", "µs"], *rows)
+def own_times(report: Report, listed: list[cases.Case]) -> str:
+    return markdown(["Case", "µs"], *([short_label(case), times([own_time(report, case)])] for case in listed))
 
 
 def quantizing(report: Report) -> str:
@@ -136,11 +165,12 @@ def support(tests: Report, timings: Report) -> str:
         ]
 
     def listed(gpus: list[str]) -> str:
-        return " and ".join(f"an {gpu.removeprefix('NVIDIA ')}" for gpu in gpus)
+        return " and ".join(f"an {re.sub('^NVIDIA | [0-9]+GB.*', '', gpu)}" for gpu in gpus)
 
     def proof(backend: str, arch: str) -> str:
         if own := gpus_that_passed(backend, arch):
-            return f"Tested{' and timed' if timings['device'] in own else ''} on {listed(own)}."
+            timed = f" Timed on {listed([timings['device']])}." if timings["device"] in own else ""
+            return f"Tested on {listed(own)}.{timed}"
         others = gpus_that_passed(backend)
         elsewhere = f", and the same source passes the tests on {listed(others)}" if others else ""
         return f"**Never run on these GPUs.** The kernels compile for them{elsewhere}."
@@ -173,28 +203,42 @@ def sections(report: Report) -> dict[str, str]:
     def weight_rate(case: cases.Case, us: float) -> str:
         return f"{case.shape.hidden * case.shape.intermediate * 9 / 16 / us / 1e3:.0f}"
 
-    versions, others = report["versions"], json.loads((ROOT / "docs/h200-backends.json").read_text())
+    def beyond_bytes(case: cases.Case, us: float) -> str:
+        return f"{us - row_of(report, case)['bytes'] / _MEMORY_BYTES_PER_US:.1f}"
+
+    versions = report["versions"]
+    others, fp4, gemms = (
+        json.loads((ROOT / f"docs/h200-{name}.json").read_text()) for name in ("backends", "fp4", "gemm")
+    )
+    beyond = {"µs beyond the bytes": beyond_bytes}
+    decoding = [case for case in cases.STEPS if not case.shared]
     fp4_models = [case for case in cases.MODELS if "fp4" in case.shape.scheme]
     return {
         "setup": f"One {report['device']}, torch {versions['torch']}, humming-kernels {versions['humming']}. "
         f"In the same run, dense cuBLAS sustained {report['dense_tflops']:.0f} TFLOP/s in BF16 "
         f"and {report['fp8_tflops']:.0f} in FP8.",
-        "headline": f"- The INT4 layer, {len(cases.LAYER)} cases from 1 to 8192 tokens: {span(report, cases.LAYER)}.\n"
+        "headline": f"- Decoding steps, {len(decoding)} cases from 1 to 8 tokens: {span(report, decoding)}.\n"
+        f"- The INT4 layer, {len(cases.LAYER)} cases from 1 to 8192 tokens: {span(report, cases.LAYER)}.\n"
         f"- gpt-oss-120b in MXFP4 and Qwen3.6 in NVFP4, 1 to 8192 tokens: {span(report, fp4_models)}.\n"
         f"- FP8 activations on both sides, INT4 and MXFP4, 1 to 2048 tokens: {span(report, cases.FP8)}.\n"
-        f"- Single INT4 GEMMs, {len(cases.GEMM)} cases in three routing forms: {span(report, cases.GEMM)}.\n"
+        f"- Single INT4 GEMMs, {len(cases.GEMM)} cases in three routing forms: {span(gemms, cases.GEMM)}.\n"
         f"- Dense NVFP4 layers, {len(cases.DENSE)} cases from 13 to 65 tokens: {span(report, cases.DENSE)}.",
-        "steps": steps(json.loads((ROOT / "docs/h200-steps.json").read_text())),
+        "steps": table(report, cases.STEPS + cases.FP8_STEPS),
+        "other_steps": table(report, cases.OTHER_STEPS, **beyond),
+        "routed": routed(report),
+        "gguf": gguf(report),
+        "dense_decoding": table(report, cases.DENSE_DECODING, **beyond),
         "layer": f"{table(report, cases.LAYER)}\n\nSpeed-up: {span(report, cases.LAYER)}.",
         "other": table(report, cases.OTHER),
         "formats": table(report, cases.KIMI_FORMATS, **{"Time against INT4 g32": against_int4}),
         "models": table(report, cases.MODELS),
-        "fp8": table(report, cases.FP8, **{"Speed-up over Tetrad with BF16": against_bf16}),
-        "gemm": table(report, cases.GEMM, **{"Chord µs (published, not measured here)": published}),
+        "fp8": table(report, cases.FP8 + cases.NVFP4_FP8, **{"Speed-up over Tetrad with BF16": against_bf16}),
+        "gemm": table(gemms, cases.GEMM, **{"Chord µs (published, not measured here)": published}),
         "dense": table(report, cases.DENSE, **{"Weight GB/s": weight_rate}),
         "backends": backends(others),
-        "emulated": emulated(others),
-        "quantizing": quantizing(others),
+        "emulated": own_times(fp4, cases.W4A4),
+        "quantizing": quantizing(fp4),
+        "adapters": own_times(report, cases.ADAPTERS),
         "costs": costs(report),
         "support": support(json.loads((ROOT / "docs/gpu-tests.json").read_text()), report),
     }
@@ -217,7 +261,7 @@ def draw(report: Report, path: Path) -> None:
         bars = axes.bar([str(case.size) for case in listed], [speed_up(report, case) for case in listed], 0.65)
         axes.bar_label(bars, fmt="%.2fx")
         axes.axhline(1, color="black", linewidth=1)
-        axes.set(title=f"{shape.name} layer, {report['device']}", xlabel="tokens", ylim=(0, 1.55))
+        axes.set(title=f"{shape.name} layer, {report['device']}", xlabel="tokens", ylim=(0, 2.1))
         axes.spines.right.set_visible(False)
     panels[0].set_ylabel("speed relative to Humming")
     figure.savefig(path, metadata={"Date": None, "Creator": None})
