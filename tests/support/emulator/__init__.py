@@ -54,12 +54,13 @@ class Emulator:
         del self.allocations[address]
 
     def load(self, *programs):
-        self.libraries |= {each.name: self.build(each) for each in programs if each.name not in self.libraries}
+        """Only a program that is launched is built: a layer loads several, and each takes seconds."""
 
     def prepare(self, program, kernel, shape, arguments):
         assert shape.blocks > 0 and shape.blocks % shape.cluster == 0 and shape.cluster <= 8
         assert shape.threads % 32 == 0 and 0 < shape.threads <= 1024
-        self.load(program)
+        if program.name not in self.libraries:
+            self.libraries[program.name] = self.build(program)
         binaries.note(binaries.digest(repr(program).encode()))
         return Launch(kernel, getattr(self.libraries[program.name], f"run_{kernel}"), shape, arguments)
 

@@ -40,6 +40,7 @@ if current_platform.is_cpu():
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: torch.empty(0)
     _cpu_ops.cpu_attn_reshape_and_cache, _cpu_ops.cpu_attention_with_kv_cache = _store, _attend
     torch.ops._C.init_cpu_memory_env = lambda *_: None
+    torch.cpu._is_amx_tile_supported = lambda: False  # that wheel lacks the linear layer for AMX too
 
 
 def _methods(model):
