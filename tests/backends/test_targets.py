@@ -178,7 +178,7 @@ def test_compile_takes_a_mixed_layers_name(arch, monkeypatch, capsys):
 
     monkeypatch.setattr(compiler, "build", build), monkeypatch.setattr(triton_compiler, "build", build)
     assert cli.main(["compile", "--arch", arch, "--format", "affine4+int8_g16", "--activation", "silu"]) == 0
-    on_cuda = {"routing", *(f"{kind}layer_silu_affine4_then_int8_g16_bf16" for kind in ("", "few_token_"))}
+    on_cuda = {"routing_128", *(f"{kind}layer_silu_affine4_then_int8_g16_bf16" for kind in ("", "few_token_"))}
     assert (on_cuda if arch == "sm_90" else {"gemm_affine4_bf16_gated_16", "gemm_int8_g16_bf16_plain_16"}) <= built
     with pytest.raises(SystemExit):
         cli.main(["compile", "--format", "affine4+int9"])

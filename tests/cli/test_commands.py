@@ -102,7 +102,7 @@ def test_bench_on_one_rank_of_a_checkpoint(tmp_path, capsys):
         ("bench --suite gemm --input-format nvfp4", "cannot be combined"),
         ("bench --backend fastest", "--backend must be one of wgmma"),
         ("bench --backend mma:sm_1", "--backend must be one of wgmma"),
-        ("compile --format nvfp4 --input-format fp8", "--input-format"),
+        ("compile --format iq4 --input-format fp8", "--input-format"),
         ("compile --arch sm_75", "sm_75 has no kernels"),
     ],
 )

@@ -74,7 +74,7 @@ def test_reload_names_both_formats():
 
 
 def test_input_format_refuses_them():
-    with pytest.raises(ValueError, match="'fp8' needs int4 or mxfp4 weights, but down is int8"):
+    with pytest.raises(ValueError, match="'fp8' needs int4 or mxfp4 or nvfp4 weights, but down is int8"):
         tetrad.Experts(*samples.layer_weights(2, 64, 32, scheme="int4_g32+int8_g32"), input_format="fp8")
     with pytest.raises(ValueError, match=r"down is mxfp4 .* with input_format, a layer has one format"):
         tetrad.Experts(*samples.layer_weights(2, 64, 32, scheme="int4_g32+mxfp4"), input_format="fp8")
