@@ -74,7 +74,7 @@ class Emulator:
         files = {name: '#include "ptx.h"' if name.startswith("ptx/") else text for name, text in program.headers}
         files |= {name: (HERE / name).read_text() for name in ("ptx.h", "cuda.h")}
         files["main.cpp"] = '#include "cuda.h"\n' + program.source
-        kernels = r"__global__ .*\) tetrad_(\w+)\(const (?:__grid_constant__ )?(\w+) args"
+        kernels = r"__global__ .* tetrad_(\w+)\(const (?:__grid_constant__ )?(\w+) args"
         for name, struct in re.findall(kernels, _expanded(files, "main.cpp")):
             files["main.cpp"] += (
                 f'extern "C" int run_{name}(int blocks, int threads, int cluster, unsigned seed, const {struct}* args) '
