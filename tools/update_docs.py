@@ -64,8 +64,7 @@ def table(report: Report, listed: list[cases.Case], **more: Callable[[cases.Case
     head = ["Case", "Tetrad µs", "Humming µs", "Speed-up", "GB/s", "TFLOP/s", "Floor µs", "Share of floor"]
     lines = [[*head, *more]]
     for case in listed:
-        row = row_of(report, case)
-        us = sum(row["us"]["tetrad"])
+        row, us = row_of(report, case), own_time(report, case)
         rival = row["us"].get("humming", ())
         cells = [short_label(case), times(row["us"]["tetrad"]), times(rival)]
         cells += [f"{speed_up(report, case):.2f}x" if rival else ""]
@@ -190,7 +189,7 @@ def support(tests: Report, timings: Report) -> str:
 
 def sections(report: Report) -> dict[str, str]:
     def against_int4(case: cases.Case, us: float) -> str:
-        return f"{us / row_of(report, cases.Case(cases.EP8, 'layer', case.size))['us']['tetrad'][0] - 1:+.1%}"
+        return f"{us / own_time(report, cases.Case(cases.EP8, 'layer', case.size)) - 1:+.1%}"
 
     def against_bf16(case: cases.Case, us: float) -> str:
         saved = {row["case"]: row["us"]["tetrad"][0] for row in report["rows"]}

@@ -206,6 +206,9 @@ class Workload:
         values = format_of(w).dequantize(rows, torch.float64)
         if (kind := self.case.shape.input_kind).quantizes:
             scheme = packer.choose_scheme([packer.Projection("w", each) for each in self.weights], UNQUANTIZED)
-            shift = 1 if w.global_scale is None else 2.0 ** int(global_shifts.exponents(w, scheme)[expert])
+            shift = 1.0
+            if w.global_scale is not None:
+                own = QuantizedWeight(rows.codes, rows.scales, w.format, global_scale=w.global_scale[expert, None])
+                shift = 2.0 ** int(global_shifts.exponents(own, scheme))
             values = kind.weight_values(scheme, values * shift, rows.scales) / shift
         return values[0] if w.global_scale is None else values[0] * w.global_scale[expert]

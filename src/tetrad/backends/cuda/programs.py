@@ -114,7 +114,8 @@ class _StripKernel(NamedTuple):
     header: str
     launch_bounds: str
     body: str
-    structs: tuple[arguments.Struct, ...] = (arguments.StripArgs,)  # the last is its argument
+    argument: arguments.Struct = arguments.StripArgs
+    nested: tuple[arguments.Struct, ...] = ()  # structs in that, besides those of StripArgs
 
 
 @functools.cache
@@ -125,10 +126,15 @@ def few_token_layer(config: Config, operands: Operands, activation: str, gated: 
         _StripKernel("_down", "few_token_layer", _SECOND_BOUNDS, "few_token_down"),
     ]
     if config.chooses_in_gate_up(operands.input_kind):
-        body, structs = f"gate_up_from_logits{formula}", (arguments.SelectArgs, arguments.FromLogitsArgs)
-        kernels.append(
-            _StripKernel("_from_logits", "one_token_from_logits", "FROM_LOGITS_LAUNCH_BOUNDS", body, structs)
+        from_logits = _StripKernel(
+            suffix="_from_logits",
+            header="one_token_from_logits",
+            launch_bounds="FROM_LOGITS_LAUNCH_BOUNDS",
+            body=f"gate_up_from_logits{formula}",
+            argument=arguments.FromLogitsArgs,
+            nested=(arguments.SelectArgs,),
         )
+        kernels.append(from_logits)
     return _few_token(config, operands, f"few_token_{_layer_kind(activation, gated)}_{operands.name}", kernels)
 
 
@@ -141,11 +147,12 @@ def few_token_dense(config: Config, operands: Operands) -> Program:
 def _few_token(config: Config, operands: Operands, name: str, kernels: list[_StripKernel]) -> Program:
     source = config.prelude + _definitions(operands, dense=None) + _includes(*(each.header for each in kernels))
     parts = arguments.Gemm, arguments.TopKIds, arguments.Divisor, arguments.StripMemory, arguments.ActivationConstants
-    source += arguments.assertions(*parts, *dict.fromkeys(struct for each in kernels for struct in each.structs))
+    own = dict.fromkeys(struct for each in kernels for struct in (*each.nested, each.argument))
+    source += arguments.assertions(*parts, *own)
     for each in kernels:
         source += (
             f'extern "C" __global__ void {each.launch_bounds} {KERNEL_PREFIX}{name}{each.suffix}'
-            f"(const __grid_constant__ {each.structs[-1].__name__} args) {{ {each.body}(args); }}\n"
+            f"(const __grid_constant__ {each.argument.__name__} args) {{ {each.body}(args); }}\n"
         )
     return with_headers(name, source)
 
