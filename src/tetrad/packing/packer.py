@@ -112,13 +112,15 @@ def write(projections: Sequence[Projection], layout: Layout, data: Tensor) -> No
 
     for part in parts(len(data), layout.n, layout.k):
         own = Part(part.experts, slice(part.rows.start // count, part.rows.stop // count))
-        shifts = target.global_shifts[part.experts]
-        stored, row_scales = zip(
-            *(_stored(each.weight, own, layout.scheme, shifts[:, i : i + 1]) for i, each in enumerate(projections)),
-            strict=True,
-        )
+        stored, row_scales = [], []
+        for parity, (_, w, _) in enumerate(projections):
+            rows = rows_of(w, own).map(lambda tensor: tensor.to(data.device))
+            shifts = target.global_shifts[part.experts, parity : parity + 1]
+            own_rows, own_row_scales = _stored(rows, w.group_size, layout.scheme, shifts)
+            stored.append(own_rows)
+            row_scales.append(own_row_scales)
         target.row_scales[part] = _alternated(row_scales)
-        target.body[part.experts, _panels(part.rows)] = layout.to_body(Encoded.join(list(stored), _alternated))
+        target.body[part.experts, _panels(part.rows)] = layout.to_body(Encoded.join(stored, _alternated))
 
 
 def unpack(layout: Layout, data: Tensor, projections: int) -> list[tuple[QuantizedWeight, Tensor | None]]:
@@ -163,14 +165,13 @@ def read(layout: Layout, data: Tensor, part: Part) -> Encoded:
     return scheme.format.restore_scales(scheme, rows, row_scales)
 
 
-def _stored(w: QuantizedWeight, part: Part, scheme: Scheme, shifts: Tensor) -> tuple[Encoded, Tensor]:
-    """Some rows in the scheme's groups, with stored scales; and their row scales. They go to the device of `shifts`."""
-    rows = rows_of(w, part).map(lambda tensor: tensor.to(shifts.device))
+def _stored(rows: Encoded, group_size: int, scheme: Scheme, shifts: Tensor) -> tuple[Encoded, Tensor]:
+    """The rows in the scheme's groups, with stored scales; and their row scales."""
     if scheme.format.has_global_scale:
         rows = rows._replace(scales=global_shifts.shifted(rows.scales, shifts.int()))
     if rows.zeros is None and scheme.zeros and scheme.format.default_zero is not None:
         rows = rows._replace(zeros=rows.codes.new_full(rows.scales.shape, scheme.format.default_zero))
-    if scheme.group != WHOLE_ROW and (repeats := w.group_size // scheme.group) > 1:
+    if scheme.group != WHOLE_ROW and (repeats := group_size // scheme.group) > 1:
         rows = rows.map_groups(lambda tensor: tensor.repeat_interleave(repeats, 2))
     return scheme.format.store_scales(scheme, rows)
 

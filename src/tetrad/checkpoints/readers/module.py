@@ -1,6 +1,7 @@
 """One expert's projection in a checkpoint: its tensors by suffix, and the checks that all writers share."""
 
 import functools
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -120,7 +121,7 @@ class Module:
             self.refuse(suffix, f"has an unsupported quantization scheme ({key}={stated[0]!r}). {RUNS}")
 
     def check_finite(self, suffix: str, values: Tensor) -> None:
-        if not values.isfinite().all():
+        if not all(map(math.isfinite, values.aminmax())):  # one pass, where isfinite makes four
             self.refuse(suffix, f"holds a NaN or an infinity; {DAMAGED}")
 
     def number(self, suffix: str) -> Tensor:
