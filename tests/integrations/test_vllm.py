@@ -130,6 +130,34 @@ def test_several_adapters_in_a_batch(one, format, options):
     one("lora.check", format, **options)
 
 
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ({}, {}),
+        ({}, {"format": "gpt_oss"}),
+        ({"renormalize": False}, {"shared": True}),
+        ({"score": "sigmoid"}, {}),
+        ({"score": "sigmoid", "biased": True, "scale": 2.5}, {}),
+        ({"score": "softmax", "biased": True, "scale": 2.5, "renormalize": False}, {}),
+        ({"score": "sqrt_softplus", "biased": True, "scale": 1.5}, {}),
+        ({"score": "sigmoid", "biased": True, "groups": (4, 2), "scale": 2.5}, {"shared": True}),
+        ({"groups": (4, 2), "scale": 16.0, "renormalize": False}, {}),
+    ],
+    ids=str,
+)
+def test_one_token_is_routed_by_tetrad(one, formula, options):
+    one("routing.check", formula, **options)
+
+
+def test_any_other_call_is_routed_by_vllm(one):
+    one("routing.check_who_keeps_the_stock_router")
+
+
+@pytest.mark.parametrize("split", ["tp", "ep"])
+def test_one_token_on_two_ranks(two, split):
+    two("routing.check", {}, split=split)
+
+
 def _scheme(**weights):
     weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32} | weights
     return {"config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}}}
@@ -361,8 +389,9 @@ def test_an_input_format_that_cannot_be_honoured(one):
     one("layers.check_input_format_is_refused")
 
 
-def test_the_engine_benchmark_judges_its_sides(one):
+def test_the_engine_benchmark_judges_its_sides(one, tmp_path):
     one("bench.check_verdicts")
+    one("bench.check_shares", str(tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -374,7 +403,7 @@ def test_the_engine_benchmark_on_a_small_seeded_model(tmp_path_factory, tmp_path
     small |= {"num_key_value_heads": 1, "num_experts_per_tok": 2, "num_experts": 8, "num_local_experts": 8}
     small |= {"moe_intermediate_size": 64, "intermediate_size": 64}
     (file := tmp_path / "config.json").write_text(json.dumps({key: small.get(key, stated[key]) for key in stated}))
-    rows = ["--concurrency", "2", "--input-tokens=8", "--output-tokens=4", "--prefill=32", "--rounds=1"]
+    rows = ["--concurrency", "2", "--input-tokens=8", "--output-tokens=4", "--prefill=32", "--rounds=1", "--profile"]
     engine = ["--enforce-eager", "--kv-cache-memory-bytes=16777216", "--gpu-memory-utilization=0.1", "--max-num-seqs=8"]
     engine += ['--compilation-config={"custom_ops": ["none"]}']
     with _ranks(1, tmp_path_factory) as rank:

@@ -118,6 +118,11 @@ def before_the_choice(router: Router, x: Tensor, logits: Tensor | None) -> tuple
     return router._selection, router._from_x(x) if logits is None else router._from_logits(logits)
 
 
+def check_count(router: Router, experts: int) -> None:
+    """Raises ValueError unless it can choose among so many."""
+    router._check_count("logits", experts)
+
+
 def logits_of(x: Tensor, weight: Tensor) -> Tensor:
     """In FP32."""
     if call_cache.is_plain_eager(x) and not (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)):

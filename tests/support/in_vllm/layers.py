@@ -105,8 +105,7 @@ class Model(torch.nn.Module):
                 params_dtype=dtype,
                 quant_config=pickle.loads(pickle.dumps(quant_config)),  # as it reaches a worker
                 prefix="moe.experts",
-                custom_routing_function=lambda **_: self.routes,
-                **options,
+                **{"custom_routing_function": lambda **_: self.routes} | options,
             )
             reload.record_metadata_for_reloading(self)
         self.has_bias = options.get("has_bias", False)

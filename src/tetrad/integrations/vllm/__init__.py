@@ -1,6 +1,7 @@
 """The vLLM plugin.
 
 `configs` reads what a layer holds, `takeover` decides who gets it, `method` loads and packs it, and `kernels` runs it.
+`routing` has a shorter way for one token.
 """
 
 import os
@@ -29,7 +30,7 @@ def install(switch: str) -> None:
     from vllm import envs
     from vllm.model_executor.layers.quantization import register_quantization_config
 
-    from tetrad.integrations.vllm import takeover
+    from tetrad.integrations.vllm import routing, takeover
     from tetrad.integrations.vllm.configs import CONFIGS
 
     # vLLM's compiled graphs hold the kernel's padding, and their cache is keyed by these variables.
@@ -38,6 +39,7 @@ def install(switch: str) -> None:
     )
     takeover.Takeover.yields_to_native = switch == "auto"
     takeover.watch_other_configs()
+    routing.take_single_tokens()
     for name, config in CONFIGS.items():
         register_quantization_config(name)(config)
     logger.warning_once(  # vLLM has not set up its logging yet, and would drop anything milder
