@@ -45,6 +45,7 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--rounds", type=int, default=4, help="of requests in each row")
     parser.add_argument("--sides", nargs="+", choices=SWITCHES, default=list(SWITCHES))
     parser.add_argument("--offline", action="store_true", help="use the engine without its HTTP server")
+    parser.add_argument("--profile", action="store_true", help="also record each kernel's share of each row's time")
     parser.add_argument("--out", type=Path, default=Path("bench_vllm"), help="a folder for the logs and the figures")
     return parser.parse_known_args()
 
@@ -89,6 +90,9 @@ def report(sides: dict[str, Figures], loads: list[Load]) -> None:
             )
         if len(rows) == 2:
             cells.append(f"{rows['tetrad']['tokens_per_s'] / rows['stock']['tokens_per_s']:.2f}x")
+        if profiles := sides.get("tetrad", {}).get("profiles"):
+            ours = sum(share for kernel, share in profiles[index].items() if kernel.startswith("tetrad_"))
+            cells.append(f"{ours:.0%} of its time in Tetrad's kernels")
         print(" | ".join(cells))
     if len(sides) == 2:
         distances = [abs(a - b) for a, b in zip(*(each["logprobs"] for each in sides.values()), strict=True)]
@@ -117,7 +121,7 @@ def main() -> None:
             model, options = folder, [*options, "--load-format=seeded"]
         settings, _ = transformers.PreTrainedConfig.get_config_dict(model)
         settings = settings.get("text_config", settings)
-        job = {"model": model, "vocabulary": settings["vocab_size"], "offline": args.offline}
+        job = {"model": model, "vocabulary": settings["vocab_size"], "offline": args.offline, "profile": args.profile}
         if is_seeded:  # recording the experts takes time, so it has a start of its own
             recording = [*options, "--enforce-eager", "--enable-prefix-caching", "--enable-return-routed-experts"]
             routed = start("routing", "tetrad", args.out, options=recording, loads=[], **job)

@@ -71,13 +71,17 @@ def _int4_experts(name: str, shape: torch.Size, source: torch.Generator) -> Iter
     """From a stack [E, N, K]. Scales of either sign cancel the codes' mean, which is not zero."""
     prefix, _, stack = name.rpartition(".")
     projections = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
-    n, k = shape[1] // len(projections), shape[2]
-    for expert in range(shape[0]):
-        for projection in projections:
-            own, signs = f"{prefix}.{expert}.{projection}", (_bytes(source, n, k // GROUP) & 2).bfloat16() - 1
-            yield f"{own}.weight_packed", _bytes(source, n, k // 2).view(torch.int32)
-            yield f"{own}.weight_scale", signs * (_GAIN / _INT4_DEVIATION / k**0.5)
-            yield f"{own}.weight_shape", torch.tensor([n, k])
+    experts, n, k = shape[0], shape[1] // len(projections), shape[2]
+    stored_shape = torch.tensor([n, k], device=source.device)
+    for projection in projections:
+        codes = _bytes(source, experts, n, k // 2).view(torch.int32)
+        signs = (_bytes(source, experts, n, k // GROUP) & 2).bfloat16() - 1
+        scales = signs * (_GAIN / _INT4_DEVIATION / k**0.5)
+        for expert in range(experts):
+            own = f"{prefix}.{expert}.{projection}"
+            yield f"{own}.weight_packed", codes[expert]
+            yield f"{own}.weight_scale", scales[expert]
+            yield f"{own}.weight_shape", stored_shape
 
 
 def _mxfp4_stack(name: str, shape: torch.Size, source: torch.Generator) -> Iterator[tuple[str, Tensor]]:

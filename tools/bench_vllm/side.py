@@ -14,11 +14,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import kernel_shares
 import numpy
 import seeded  # noqa: F401  # each of the engine's processes imports this script, and so gets the load format
 
 SERVE = [sys.executable, __file__, "serve"]
 _PROBES, _PROBE_TOKENS = 4, 32
+_PROFILED_STEPS = 18
 
 
 class Load(NamedTuple):
@@ -64,6 +66,10 @@ class Server:
         return False
 
     def measure(self, load: Load) -> dict[str, float]:
+        """As `vllm bench serve` does."""
+        from vllm.benchmarks import serve
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+
         settings = {
             "model": self._model,
             "base-url": self._address,
@@ -75,11 +81,8 @@ class Server:
             "num-prompts": load.concurrency * load.rounds,
             "temperature": 0,
         }
-        with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "bench", "serve", "--ignore-eos"]
-            command += ["--save-result", f"--result-dir={folder}", "--result-filename=result.json"]
-            subprocess.run([*command, *(f"--{name}={value}" for name, value in settings.items())], check=True)
-            result = json.loads((Path(folder) / "result.json").read_text())
+        serve.add_cli_args(parser := FlexibleArgumentParser())
+        result = serve.main(parser.parse_args(["--ignore-eos", *(f"--{key}={each}" for key, each in settings.items())]))
         if result["completed"] != settings["num-prompts"]:
             raise RuntimeError(f"only {result['completed']} of {settings['num-prompts']} requests completed")
         tokens = result["total_input_tokens" if load.output_tokens == 1 else "total_output_tokens"]
@@ -87,13 +90,23 @@ class Server:
 
     def probe(self, prompt: list[int]) -> tuple[list[float], Any]:
         """The log-probability of each of its tokens but the first; and if they are recorded, its experts."""
-        body = json.dumps({"model": self._model, "prompt": prompt, "max_tokens": 1, "prompt_logprobs": 0}).encode()
-        request = urllib.request.Request(f"{self._address}/v1/completions", body, {"Content-Type": "application/json"})
-        with self._open(request) as response:
-            (choice,) = json.load(response)["choices"]
+        request = {"model": self._model, "prompt": prompt, "max_tokens": 1, "prompt_logprobs": 0}
+        (choice,) = json.loads(self._post("v1/completions", request))["choices"]
         steps, routes = zip(prompt[1:], choice["prompt_logprobs"][1:], strict=True), choice.get("routed_experts")
         experts = routes and numpy.load(io.BytesIO(base64.b64decode(routes)))
         return [step[str(token)]["logprob"] for token, step in steps], experts
+
+    def record(self, prompts: list[list[int]], output_tokens: int) -> None:
+        """Runs them under the engine's profiler."""
+        request = {"model": self._model, "prompt": prompts, "max_tokens": output_tokens}
+        self._post("start_profile", {})
+        self._post("v1/completions", request | {"temperature": 0, "ignore_eos": True})
+        self._post("stop_profile", {})
+
+    def _post(self, path: str, body: dict[str, Any]) -> str:
+        headers = {"Content-Type": "application/json"}
+        with self._open(urllib.request.Request(f"{self._address}/{path}", json.dumps(body).encode(), headers)) as reply:
+            return str(reply.read(), "utf-8")
 
 
 class Offline:
@@ -139,15 +152,36 @@ class Offline:
         steps = zip(prompt[1:], reply.prompt_logprobs[1:], strict=True)
         return [step[token].logprob for token, step in steps], reply.outputs[0].routed_experts
 
+    def record(self, prompts: list[list[int]], output_tokens: int) -> None:
+        self._engine.start_profile()
+        self._generate(prompts, max_tokens=output_tokens)
+        self._engine.stop_profile()
 
-def run(model: str, options: list[str], loads: list[list[int]], vocabulary: int, offline: bool, out: str) -> None:
-    start = time.perf_counter()
-    with (Offline if offline else Server).started(model, options) as engine:
+
+def _profile(engine: Server | Offline, load: Load, vocabulary: int, traces: Path) -> dict[str, float]:
+    output_tokens = min(load.output_tokens, _PROFILED_STEPS)
+    engine.record(_prompts(load.concurrency, load.input_tokens, vocabulary, seed=0), output_tokens)
+    (trace,) = traces.glob("*rank0*.json.gz")
+    shares = kernel_shares.of_trace(trace, is_decoding=output_tokens > 1)
+    trace.unlink()
+    return shares
+
+
+def run(
+    model: str, options: list[str], loads: list[list[int]], vocabulary: int, offline: bool, profile: bool, out: str
+) -> None:
+    with contextlib.ExitStack() as stack:
+        traces = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        options = [*options, *([kernel_shares.profiler_option(traces)] if profile else [])]
+        start = time.perf_counter()
+        engine = stack.enter_context(Offline.started(model, options) if offline else Server.started(model, options))
         figures: dict[str, Any] = {"start_s": time.perf_counter() - start}
         probes = [engine.probe(prompt) for prompt in _prompts(_PROBES, _PROBE_TOKENS, vocabulary, seed=0)]
         figures["logprobs"] = [value for values, _ in probes for value in values]
         figures["experts"] = [token.tolist() for _, experts in probes if experts is not None for token in experts]
         figures["rows"] = [engine.measure(Load(*load)) for load in loads]
+        # Last, because a process that has been profiled launches more slowly.
+        figures["profiles"] = [_profile(engine, Load(*load), vocabulary, traces) for load in loads if profile]
     Path(out).write_text(json.dumps(figures))
 
 

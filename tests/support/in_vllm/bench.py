@@ -1,7 +1,9 @@
 """tools/bench_vllm. The stock kernels cannot run on a CPU."""
 
 import contextlib
+import gzip
 import io
+import json
 import os
 import sys
 from pathlib import Path
@@ -14,6 +16,7 @@ sys.path.insert(0, str(TOOL))
 os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
 
 import compare  # noqa: E402
+import kernel_shares  # noqa: E402
 from side import Load  # noqa: E402
 
 
@@ -36,3 +39,11 @@ def check_verdicts():
         compare.report({"stock": side(100, -1), "tetrad": side(125, -2)}, [Load(1, 8, 8, 1)])
     with pytest.raises(SystemExit, match="same experts"):
         compare.check_routing([[[0, 1 + token % 7]] for token in range(16)], 8)
+
+
+def check_shares(folder):
+    """The second kernel starts early, and waits for the first."""
+    spans = [("a", "kernel", 0, 4), ("b", "kernel", 1, 5), ("launch", "cpu_op", 0, 50), ("a", "kernel", 7, 3)]
+    events = [dict(zip(("name", "cat", "ts", "dur"), each, strict=True)) for each in spans]
+    (trace := Path(folder, "trace.json.gz")).write_bytes(gzip.compress(json.dumps({"traceEvents": events}).encode()))
+    assert kernel_shares.of_trace(trace, is_decoding=False) == {"a": 0.7, "b": 0.2, kernel_shares.IDLE: 0.1}
