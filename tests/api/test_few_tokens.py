@@ -38,7 +38,7 @@ def test_every_format(kind):
     device, scheme, dtype = kind
     weights, biases = samples.layer_weights(5, 384, 128, device, scheme=scheme), biases_for(5, 384, 128, device)
     experts, w = tetrad.Experts(*weights, **biases), samples.weight(1, 70, 384, device, scheme=scheme)
-    for tokens in 1, 3:
+    for tokens in 1, 2, 3:
         x, routing = samples.rows(tokens, 384, device=device, dtype=dtype), samples.routing(tokens, 5, 3, device)
         assert_rows(experts(x, *routing), oracle.layer(x, weights, *routing, **biases), LAYER_TOLERANCE, dtype)
         assert_rows(tetrad.linear(x, tetrad.pack(w)), x.double() @ oracle.values(w, 0).T, GEMM_TOLERANCE, dtype)

@@ -11,7 +11,7 @@ from tetrad.backends.operations import Gemm, Layer
 from tetrad.packing.layout import Layout
 from tetrad.packing.orders import fragments
 from tetrad.specs.routing import TopK
-from tetrad.specs.sizes import ceil_div
+from tetrad.specs.sizes import ceil_div, round_up
 
 # What the kernels can take.
 _MAX_ROUTES, _MAX_BUNDLE_WIDTH = 64, 4
@@ -20,12 +20,19 @@ _MAX_SIDE = 1 << 17  # of a matrix, so that their divisions are exact
 _MAX_MATRIX_BYTES = 1 << 32
 
 # Where they are faster.
-_MAX_LAYER_TOKENS, _MAX_DENSE_TOKENS = 8, 2
+_MAX_LAYER_TOKENS, _MAX_DENSE_TOKENS = 8, 4
 _MAX_EXPERTS_TO_CHOOSE_FROM = 512
 _SMALL_EXPERT_BYTES = 4 << 20  # more tokens than a bundle holds may read an expert twice, which only these can afford
 _MAX_FP8_BYTES_ON_HOPPER = 64 << 20  # of a call's weights: there, mma.sync converts FP8, and the main kernel need not
 
 _WARPS_PER_SM = 32  # that its registers hold
+_SCHEDULERS = 4  # of an SM, which share out a block's warps
+_GATE_UP_WARPS_PER_SM = 28  # down can then start beside it
+_MOST_GATE_UP_PARTS = 12
+_CHOOSING_WARPS = 8  # in a block that makes the router's choice
+# A warp's steps for one bundle: the fewest that repay its start, a good number, and the most that need no third stage.
+_FEWEST_STEPS, _SHORT_RUN_STEPS, _LONG_RUN_STEPS = 4, 9, 12
+_MAX_PREFETCHED_BYTES = 16 << 20  # a larger matrix would only slow down the previous kernel
 _STATIC_SHARED_BYTES = 2048
 _LINE_PADDING_BYTES, _STRIP_SUMS_BYTES, _MAX_SUMS_BYTES = 16, 16 * 4, 8192
 
@@ -76,6 +83,7 @@ class Cut(NamedTuple):
     parts: int
     teams: int = 1
     prefetched_steps: int = 0
+    least_shared_bytes: int = 0  # to keep more blocks off its SM
 
     @property
     def warps(self) -> int:
@@ -100,7 +108,8 @@ class Cut(NamedTuple):
         stage = self.matrix.subtile_bytes + 4 * lines
         ring = min(self.stages, ceil_div(self.matrix.k_tiles, self.parts)) * stage
         rings = ceil_div(self.warps, 4) * ring
-        return Memory(lines, stage, ring, rings, rings + self._sums_bytes(self.most_parts))
+        total = max(rings + self._sums_bytes(self.most_parts), self.least_shared_bytes)
+        return Memory(lines, stage, ring, rings, total)
 
     def _sums_bytes(self, parts: int) -> int:
         return self.places * parts * self.block_strips * _STRIP_SUMS_BYTES
@@ -135,8 +144,8 @@ def for_layer(config: Config, sms: int, layer: Layer, routing: TopK) -> LayerCut
         return None
     if config.wgmma and layer.input_kind.quantizes and call.likely_bundles * expert_bytes > _MAX_FP8_BYTES_ON_HOPPER:
         return None
-    gate_up = _fitted(_cut_gate_up(first, call, sms), config)
-    return LayerCuts(gate_up, _fitted(_cut_down(second, call, sms, gate_up), config))
+    gate_up, down = _fitted(_cut_gate_up(first, call, sms), config), _fitted(_cut_down(second, call, sms), config)
+    return LayerCuts(gate_up, _spread_evenly(down, config, sms) if config.wgmma else down)
 
 
 def for_logits(config: Config, sms: int, layer: Layer, routing: TopK, all_experts: int) -> LayerCuts | None:
@@ -144,43 +153,53 @@ def for_logits(config: Config, sms: int, layer: Layer, routing: TopK, all_expert
     tokens, top_k = routing.ids.shape
     if tokens != 1 or all_experts > _MAX_EXPERTS_TO_CHOOSE_FROM or not config.chooses_in_gate_up(layer.input_kind):
         return None
-    cuts = for_layer(config, sms, layer, routing)
-    return cuts if cuts and top_k * cuts.gate_up.blocks * cuts.gate_up.warps <= sms * _WARPS_PER_SM else None
+    if (cuts := for_layer(config, sms, layer, routing)) is None:
+        return None
+    gate_up = cuts.gate_up._replace(block_strips=ceil_div(_CHOOSING_WARPS, cuts.gate_up.parts))
+    return cuts._replace(gate_up=gate_up) if top_k * gate_up.blocks * gate_up.warps <= sms * _WARPS_PER_SM else None
 
 
 def _cut_gate_up(matrix: Matrix, call: _Call, sms: int) -> Cut:
-    """Many small blocks, which the GPU deals out as SMs come free."""
-    is_one = call.tokens == 1
-    to_fill_the_gpu = sms * _WARPS_PER_SM // (call.likely_bundles * matrix.strips)
-    to_repay_each_start = matrix.k_tiles // (4 if is_one else 7)
-    to_keep_runs_short = min(matrix.k_tiles // 9, 4)
-    parts = _power_of_two_up_to(max(min(to_fill_the_gpu, to_repay_each_start, 16), to_keep_runs_short))
-    stages = 2 if is_one and matrix.k_tiles <= 4 * parts else 3
-    block_strips = ceil_div(8 if is_one else 4, parts)
-    return Cut(matrix, stages, call.width, places=call.width, block_strips=block_strips, parts=parts)
+    """Many small blocks, which the GPU deals out as SMs come free. Parts are even, or one."""
+    wanted = sms * _GATE_UP_WARPS_PER_SM / (call.likely_bundles * matrix.strips)
+    to_fill_the_gpu = 2 * round(wanted / 2) if round(wanted) > 1 else 1
+    to_repay_each_start = max(matrix.k_tiles // (2 * _FEWEST_STEPS) * 2, _SCHEDULERS)
+    to_keep_runs_short = _power_of_two_up_to(min(matrix.k_tiles // _SHORT_RUN_STEPS, _SCHEDULERS))
+    parts = max(min(to_fill_the_gpu, to_repay_each_start, _MOST_GATE_UP_PARTS), to_keep_runs_short)
+    stages = 3 if matrix.k_tiles > _LONG_RUN_STEPS * parts else 2
+    return Cut(matrix, stages, call.width, places=call.width, block_strips=ceil_div(_SCHEDULERS, parts), parts=parts)
 
 
-def _cut_down(matrix: Matrix, call: _Call, sms: int, gate_up: Cut) -> Cut:
-    """A block for each strip, and as many warps as are resident at once. For one token, that is beside gate_up's."""
-    room = sms * _WARPS_PER_SM
-    if call.tokens == 1:
-        taken = call.likely_bundles * gate_up.matrix.strips * gate_up.parts
-        room = max(sms * (_WARPS_PER_SM + 4) - taken, sms * 12)
-    warps = min(max(room // matrix.strips, 8), matrix.max_block_warps)
-    teams = min(call.likely_bundles, warps // 8 * 8)
-    stages = 3 if call.tokens == 1 else 2
-    return Cut(matrix, stages, call.width, places=call.routes, block_strips=1, parts=warps // teams, teams=teams)
+def _cut_down(matrix: Matrix, call: _Call, sms: int) -> Cut:
+    """All its blocks are resident at once, and its teams take about equal numbers of bundles."""
+    strips_per_sm = ceil_div(matrix.strips, sms)
+    warps = min(max(_WARPS_PER_SM // strips_per_sm // _SCHEDULERS, 2) * _SCHEDULERS, matrix.max_block_warps)
+    rounds = ceil_div(call.likely_bundles, warps)
+    teams = min(round_up(ceil_div(call.likely_bundles, rounds), _SCHEDULERS), call.likely_bundles)
+    parts = min(max(ceil_div(matrix.k_tiles, _SHORT_RUN_STEPS), ceil_div(_SCHEDULERS, teams)), warps // teams)
+    stages = 3 if call.tokens == strips_per_sm == 1 else 2
+    # Two strips share the block's list of bundles and its x. That pays where it leaves the SMs' shares as they are.
+    takes_pairs = strips_per_sm % 2 == 0 and 2 * teams * parts <= matrix.max_block_warps and matrix.k_tiles > 2
+    return Cut(matrix, stages, call.width, call.routes, block_strips=2 if takes_pairs else 1, parts=parts, teams=teams)
+
+
+def _spread_evenly(cut: Cut, config: Config, sms: int) -> Cut:
+    """A kernel that starts early piles its blocks onto the first SMs to come free, unless their memory runs out."""
+    one_too_many = ceil_div(cut.blocks, sms) + 1
+    if one_too_many * cut.warps > _WARPS_PER_SM:  # their registers run out, and more memory could keep a share out
+        return cut
+    return cut._replace(least_shared_bytes=config.shared_kib * 1024 // one_too_many)
 
 
 def for_dense(config: Config, sms: int, gemm: Gemm, tokens: int) -> Cut | None:
+    """A block for each strip. An SM's even share of them fills it, so that they cannot pile up."""
     if gemm.batch_invariant or gemm.input_kind.quantizes or tokens > _MAX_DENSE_TOKENS:
         return None
     if not (matrix := _matrix(gemm.weights)).is_within_limits:
         return None
-    to_fill_the_gpu, to_keep_runs_short = sms * 16 // matrix.strips, ceil_div(matrix.k_tiles, 12)
-    parts = min(max(to_fill_the_gpu, to_keep_runs_short), matrix.max_block_warps)
-    block_strips = _power_of_two_up_to(4 // parts)
-    cut = Cut(matrix, stages=3, width=tokens, places=tokens, block_strips=block_strips, parts=parts, prefetched_steps=3)
+    parts = min(round_up(ceil_div(_WARPS_PER_SM, ceil_div(matrix.strips, sms)), _SCHEDULERS), matrix.max_block_warps)
+    prefetched = matrix.k_tiles if matrix.body_bytes <= _MAX_PREFETCHED_BYTES else 0
+    cut = Cut(matrix, stages=2, width=tokens, places=tokens, block_strips=1, parts=parts, prefetched_steps=prefetched)
     return _fitted(cut, config)
 
 
