@@ -27,7 +27,7 @@ SWITCHES = {"stock": "0", "tetrad": "1"}  # of TETRAD_VLLM
 MAX_LOGPROB_DISTANCE = 0.05  # the median's; a near tie in a router may move single tokens further
 MAX_EXPERT_SHARE = 0.5  # of the tokens that one expert gets, beyond its even share
 _FROM_THE_LOG = {
-    "kernel": r"Tetrad: routed experts \(.*?\) run on its \w+ backend|Using .* MoE (?:LoRA )?backend",
+    "kernel": r"Tetrad: routed experts \(.*?\) run on its \w+ backend|\w+Experts\w*(?= \[w=)|Using .* MoE .*backend",
     "kv_memory": r"(?<=Available KV cache memory: )[\d.]+ GiB",
 }
 Figures = dict[str, Any]

@@ -35,8 +35,10 @@ def write_folder(config_file: Path, folder: Path) -> None:
     if config["model_type"] == "gpt_oss":
         config["quantization_config"] = {"quant_method": "mxfp4"}
     (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(config["vocab_size"])}, "w0"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    # Each word holds its space: vLLM refuses a prompt with more characters than its longest words could make.
+    vocabulary = {f"\u2581w{i}": i for i in range(config["vocab_size"])}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token=next(iter(vocabulary))))
+    words.pre_tokenizer, words.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
     transformers.TokenizersBackend(tokenizer_object=words).save_pretrained(folder)
 
 
