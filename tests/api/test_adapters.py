@@ -6,6 +6,11 @@ import pytest
 import torch
 
 import tetrad
+from tetrad.api.experts import packed_layer_of
+from tetrad.backends.operations import LayerTensors
+from tetrad.runtime import unfused
+from tetrad.specs.adapters import Adaptation, LowRank
+from tetrad.specs.routing import TopK
 
 from support import oracle, samples
 from support.backends import gradients_use_kernels
@@ -15,6 +20,11 @@ from support.samples import ints
 E, H, INTERMEDIATE = 3, 160, 96
 LAYER = samples.layer_weights(E, H, INTERMEDIATE)
 ROLES = "gate", "up", "down"
+
+
+@pytest.fixture(params=["by_route", "sorted"])
+def way(request, monkeypatch):
+    monkeypatch.setattr(unfused, "_MAX_FEW_ROUTES", 1024 if request.param == "by_route" else 0)
 
 
 def factors(role, rank, seed=0, hidden=H, intermediate=INTERMEDIATE):
@@ -54,7 +64,8 @@ def check(weights, tokens, rank, dtype=torch.bfloat16, **options):
 
 
 @pytest.mark.all_cpu_kernels
-def test_results_and_gradients_and_the_same_bits_again(device):
+def test_results_and_gradients_and_the_same_bits_again(device, monkeypatch):
+    monkeypatch.setattr(unfused, "_MAX_FEW_ROUTES", 0)  # as in a batch that is large enough to train on
     weights, bias = [w.to(device) for w in LAYER], {"down_bias": samples.rows(E, H, device=device)}
     for first, second in zip(check(weights, 60, 16, **bias), check(weights, 60, 16, **bias), strict=True):
         assert_same_bits(first, second)
@@ -62,9 +73,59 @@ def test_results_and_gradients_and_the_same_bits_again(device):
 
 @pytest.mark.parametrize("backend", ["pytorch", "interpreted:gfx950", pytest.param("wgmma", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("rank", "hidden", "intermediate", "gated"), [(13, 100, 70, True), (40, 288, 96, False)])
-def test_any_rank_and_width(use_backend, backend, rank, hidden, intermediate, gated):
+def test_any_rank_and_width(use_backend, backend, rank, hidden, intermediate, gated, way):
     gate, up, down = samples.layer_weights(E, hidden, intermediate, use_backend(backend), scheme="int4_row")
     check([gate if gated else None, up, down], 35, rank, torch.float16)
+
+
+@pytest.mark.parametrize("backend", ["pytorch", "interpreted:gfx950", pytest.param("wgmma", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("ranks", [{"gate": 8, "up": 24, "down": 16}, {"up": 8}, {"down": 8}], ids="+".join)
+def test_an_engines_own_factors(use_backend, backend, ranks, way):
+    """They are strided or shared by all experts. The ids are global, top-k is over 8, and the result replaces x."""
+    device, tokens, formula = use_backend(backend), 3, {"activation": "gpt_oss_swiglu"}
+    weights, expert_map = [w.to(device) for w in LAYER], ints([2, -1, 0, 7, 1, 0], device)
+    terms = {}
+    for role, rank in ranks.items():
+        a, b = (
+            torch.stack(each).to(device) for each in zip(*(factors(role, rank, slot) for slot in range(2)), strict=True)
+        )
+        terms[role] = LowRank(a[:, :1].expand_as(a), b.repeat_interleave(2, dim=2)[:, :, ::2])
+    x, slots = samples.rows(tokens, H, device=device), torch.tensor([1, 9, 1 << 32, 9, 0, 9], device=device)[::2]
+    ids = torch.randint(-1, 7, (tokens, 11), **samples.rng(0, device))
+    local = torch.where((ids >= 0) & (ids < 6), expert_map[ids.clamp(0, 5)], -1)
+    router_weights = torch.where((local >= 0) & (local < E), torch.rand(ids.shape, **samples.rng(1, device)), math.nan)
+    exact_terms = {role: [factor.double() for factor in term] for role, term in terms.items()}
+    right = oracle.differentiable_layer(x.double(), weights, local, router_weights, exact_terms, slots, **formula)
+    runner, *packed = packed_layer_of(tetrad.Experts(*weights, **formula))
+    runner.run_adapted(LayerTensors(x, *packed), TopK(ids, router_weights, expert_map), Adaptation(terms, slots), x)
+    assert_rows(x, right, LAYER_TOLERANCE)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("counts", [(1, 700), (700, 1)])
+def test_no_later_token_count_compiles(counts, monkeypatch):
+    experts, rank = tetrad.Experts(*LAYER, device="cuda", activation="gelu"), 64 if counts[0] == 1 else 128
+    adapters = filled(experts, 1, rank)
+    for tokens in counts:
+        x, routing = samples.rows(tokens, H, device="cuda"), samples.routing(tokens, E, 2, "cuda")
+        terms = terms_of([each.double() for each in adapters.parameters()])
+        right = oracle.differentiable_layer(
+            x.double(), [w.to("cuda") for w in LAYER], *routing, terms, activation="gelu"
+        )
+        assert_rows(experts(x, *routing, adapters=adapters), right, LAYER_TOLERANCE)
+        monkeypatch.setattr("tetrad.backends.triton.compiler.build", None)
+
+
+def test_batch_invariance(real_device, monkeypatch):
+    monkeypatch.setattr(unfused, "_MAX_FEW_ROUTES", 8)
+    experts = tetrad.Experts(*LAYER, device=real_device, batch_invariant=True)
+    inputs, adapters = (
+        (samples.rows(9, H, device=real_device), *samples.routing(9, E, 2, real_device)),
+        filled(experts, 1, 16),
+    )
+    assert_same_bits(
+        experts(*(each[:1] for each in inputs), adapters=adapters), experts(*inputs, adapters=adapters)[:1]
+    )
 
 
 def test_adapters_load_and_unload_in_place(real_device):

@@ -148,6 +148,8 @@ def test_the_kernels_for_gradients_and_adapters(arch, tmp_path):
         *(programs.add_low_rank(dtype, rank, step, 8) for rank, step in ((16, 2), (512, 1))),
         programs.outer_products(dtype, 16, 8),
         programs.activate(dtype, gated=True),
+        *(programs.activate_with_terms(dtype, True, rank, vector) for rank, vector in ((16, 8), (512, 8), (13, 1))),
+        *(programs.combine_with_term(dtype, rank, vector) for rank, vector in ((16, 8), (512, 8), (13, 1))),
     ):
         clean_assembly(program, arch, tmp_path)
 

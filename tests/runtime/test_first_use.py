@@ -13,6 +13,7 @@ from tetrad.backends.cuda import programs
 from tetrad.backends.cuda.launchers import steps
 from tetrad.backends.reference.backend import ReferenceBackend
 from tetrad.backends.reference.unfused import ReferenceUnfused
+from tetrad.backends.unfused import UnfusedBackend
 from tetrad.formats import inputs
 from tetrad.formats.catalog import SCHEMES
 from tetrad.runtime import call_cache, choice, first_use, trials
@@ -147,17 +148,19 @@ def test_a_capture_puts_the_trial_off_to_the_next_eager_call(start, monkeypatch)
     calls["linear"]()
 
 
-@pytest.mark.parametrize("spoiled", [None, "transposed_gemm", "add_low_rank", "outer_products", "activate", "combine"])
+@pytest.mark.parametrize("spoiled", [None, *(name for name in vars(UnfusedBackend) if not name.startswith("_"))])
 def test_the_steps_of_gradients_and_adapters_are_tried(monkeypatch, spoiled):
     right = getattr(steps := ReferenceUnfused(), spoiled or "combine")
 
     def spoil(*arguments):
         result = right(*arguments)
-        return (arguments[-1] if result is None else result).mul_(1.1 if spoiled else 1)
+        (arguments[-1] if result is None else result[0]).mul_(1.1 if spoiled else 1)
+        return result
 
     setattr(steps, spoiled or "combine", spoil)
     tried = first_use.TriedUnfused(steps, torch.device("cpu"), TARGET, "triton", "pytorch")
     monkeypatch.setattr(choice, "unfused_backend", lambda _: tried)
+    monkeypatch.setattr("tetrad.runtime.unfused._compiled", set())
     experts = tetrad.Experts(*samples.layer_weights(E, H, H))
     adapters = tetrad.Adapters(experts, 1, 4).requires_grad_()
     with pytest.raises(WrongKernelError, match="TETRAD_BACKEND=pytorch") if spoiled else contextlib.nullcontext():

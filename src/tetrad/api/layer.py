@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tetrad.api import arguments
 from tetrad.backends.operations import Layer, LayerLauncher, LayerTensors, LogitsLauncher
-from tetrad.runtime import calls, choice, differentiable, operators, prepare, slices
+from tetrad.runtime import call_cache, calls, choice, differentiable, gradients, operators, prepare, slices, unfused
 from tetrad.specs import checks
 from tetrad.specs.adapters import NO_ADAPTERS, Adaptation
 from tetrad.specs.dtypes import FLOATS, INDICES
@@ -50,7 +50,11 @@ class LayerRunner:
         if tensors.x_scale is not None:
             raise ValueError("x_scale cannot be combined with adapters, which need x in 16 bits")
         _check_adaptation(self.layer, adaptation, x)
-        y = differentiable.layer(self._operation.text, tensors, routing, adaptation.to(x.dtype))
+        adaptation = adaptation.to(x.dtype)
+        if out is not None and _may_write_directly(tensors, routing, adaptation, out):
+            unfused.forward(self.layer, tensors, routing, adaptation, out)
+            return out
+        y = differentiable.layer(self._operation.text, tensors, routing, adaptation)
         return y if out is None else out.copy_(y)
 
     def workspace_bytes(self, device: torch.device, tokens: int, top_k: int) -> int:
@@ -121,6 +125,16 @@ class _FromLogitsOperation:
 
     def with_gradient(self, tensors: LayerTensors, routing: Logits) -> None:
         return None
+
+
+def _may_write_directly(tensors: LayerTensors, routing: TopK, adaptation: Adaptation, out: Tensor) -> bool:
+    """Without the operator, which returns a new tensor."""
+    if not (
+        call_cache.is_plain_eager(tensors.x) and out.is_contiguous() and out.numel() and out.dtype == tensors.x.dtype
+    ):
+        return False
+    factors = (factor for term in adaptation.terms.values() for factor in term)
+    return not (torch.is_grad_enabled() and gradients.requiring_grad((*tensors, *routing, *factors, out)))
 
 
 def _check_adaptation(layer: Layer, adaptation: Adaptation, x: Tensor) -> None:

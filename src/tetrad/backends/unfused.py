@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tetrad.backends.operations import Gemm
 from tetrad.specs.activations import Activation
-from tetrad.specs.adapters import LowRank
+from tetrad.specs.adapters import Adaptation, LowRank
 from tetrad.specs.routing import GemmRouting, Indexed, TopK
 
 ADAPTER_BLOCK_M = 16  # the fewest rows that the tensor cores take
@@ -40,3 +40,15 @@ class UnfusedBackend(Protocol):
 
     def combine(self, results: Tensor, routing: TopK, experts: int, out: Tensor) -> None:
         """Each token's weighted sum. All tensors are contiguous."""
+
+    # The same two with the terms inside, for routes that are not sorted. All tensors but the factors are contiguous.
+
+    def activate_with_terms(
+        self, activation: Activation, products: Tensor, x: Tensor, routing: TopK, adaptation: Adaptation
+    ) -> tuple[Tensor, Tensor]:
+        """The intermediate; and that times the first factor of down's term, in FP32 and filled up with zeros."""
+
+    def combine_with_term(
+        self, results: Tensor, narrow: Tensor, routing: TopK, adaptation: Adaptation, out: Tensor
+    ) -> None:
+        """`narrow` is the second result of `activate_with_terms`."""

@@ -16,7 +16,7 @@ from tetrad.packing.layout import Layout
 from tetrad.runtime import checked, choice, gradients, unfused
 from tetrad.runtime.operators import GEMM_FORMS, LAYER_FORMS, layer_from_text
 from tetrad.specs.adapters import Adaptation, LowRank
-from tetrad.specs.routing import Dense, GemmRouting, LayerRouting, Masked
+from tetrad.specs.routing import Dense, GemmRouting, LayerRouting, Masked, TopK
 
 
 def gemm(gemm: Gemm, tensors: GemmTensors, routing: GemmRouting) -> Tensor:
@@ -139,11 +139,13 @@ def _layer(
     form: str,
     roles: str,
 ) -> Tensor:
-    call = layer_from_text(layer_text), LayerTensors(x, gate_up, down, None, input_columns), LAYER_FORMS[form](*routing)
-    if factors and x.numel():
-        return unfused.forward(*call, _adaptation(roles, factors, adapter_ids))
-    out = x.new_zeros(x.shape) if LAYER_FORMS[form] is Masked else x.new_empty(x.shape)
-    checked.run_layer(*call, out)
+    layer, tensors = layer_from_text(layer_text), LayerTensors(x, gate_up, down, None, input_columns)
+    own = LAYER_FORMS[form](*routing)
+    out = x.new_zeros(x.shape) if isinstance(own, Masked) else x.new_empty(x.shape)
+    if factors and x.numel() and isinstance(own, TopK):
+        unfused.forward(layer, tensors, own, _adaptation(roles, factors, adapter_ids), out)
+    else:
+        checked.run_layer(layer, tensors, own, out)
     return out
 
 

@@ -16,9 +16,9 @@ from tetrad.backends.operations import Backend, Gemm, GemmLauncher, GemmTensors,
 from tetrad.backends.unfused import Rows, UnfusedBackend
 from tetrad.runtime.calls import Routing, Tensors
 from tetrad.runtime.trials import AlignTrial, GemmTrial, LayerTrial, SelectionTrial
-from tetrad.runtime.unfused_trials import ElementwiseTrial, LowRankTrial, TransposedTrial
+from tetrad.runtime.unfused_trials import ByRouteTrial, ElementwiseTrial, LowRankTrial, TransposedTrial
 from tetrad.specs.activations import Activation
-from tetrad.specs.adapters import LowRank
+from tetrad.specs.adapters import Adaptation, LowRank
 from tetrad.specs.chips import Target
 from tetrad.specs.routing import GemmRouting, Indexed, LayerRouting, TopK
 from tetrad.specs.selection import Chosen, Selection, SelectionTensors
@@ -135,6 +135,18 @@ class TriedUnfused(_Tried[UnfusedBackend]):
     def combine(self, results: Tensor, routing: TopK, experts: int, out: Tensor) -> None:
         """`activate` comes before it in every call, and its trial covers both."""
         self.inner.combine(results, routing, experts, out)
+
+    def activate_with_terms(
+        self, activation: Activation, products: Tensor, x: Tensor, routing: TopK, adaptation: Adaptation
+    ) -> tuple[Tensor, Tensor]:
+        self._require_uncached(ByRouteTrial(activation, adaptation.largest_rank, x.dtype))
+        return self.inner.activate_with_terms(activation, products, x, routing, adaptation)
+
+    def combine_with_term(
+        self, results: Tensor, narrow: Tensor, routing: TopK, adaptation: Adaptation, out: Tensor
+    ) -> None:
+        """Likewise."""
+        self.inner.combine_with_term(results, narrow, routing, adaptation, out)
 
 
 def _is_capturing(device: torch.device) -> bool:

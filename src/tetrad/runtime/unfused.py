@@ -3,10 +3,12 @@
     x ──► gate_up ──► products ──► activation ──► intermediate ──► down ──► results ──► weighted sum
     └───► gate's and up's terms ─┘                       └───► down's term ──┘
 
+With few routes, the terms go inside the activation and the sum, and need no sort of their own.
 The backward pass is given only the call's own arguments. It makes the products again, and needs no results.
 """
 
 import functools
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
@@ -15,14 +17,18 @@ from torch import Tensor
 from tetrad.backends.operations import Gemm, GemmTensors, Layer, LayerTensors
 from tetrad.backends.reference import routing as forms
 from tetrad.backends.reference.backend import ReferenceBackend
-from tetrad.backends.reference.unfused import ReferenceUnfused
+from tetrad.backends.reference.unfused import ReferenceUnfused, groups_of
 from tetrad.backends.unfused import ADAPTER_BLOCK_M, Rows
 from tetrad.packing.layout import Layout
 from tetrad.runtime import checked, choice, gather, prepare
 from tetrad.specs.adapters import Adaptation, LowRank
+from tetrad.specs.limits import MAX_EXPERTS
 from tetrad.specs.routing import Indexed, LayerRouting, Masked, TopK
 
 _BLOCK_M = 8  # any value gives the same tiles
+_MAX_FEW_ROUTES = 1024
+
+_compiled: set[Hashable] = set()  # kinds of forward call that have gone both ways
 
 
 class Gradients(NamedTuple):
@@ -31,8 +37,18 @@ class Gradients(NamedTuple):
     terms: dict[str, LowRank]
 
 
-def forward(layer: Layer, tensors: LayerTensors, routing: LayerRouting, adaptation: Adaptation) -> Tensor:
-    return _Call(layer, tensors, routing, adaptation).forward()
+def forward(layer: Layer, tensors: LayerTensors, routing: TopK, adaptation: Adaptation, out: Tensor) -> None:
+    """`out` is contiguous, and may be x."""
+    call = _Call(layer, tensors, routing, adaptation)
+    if layer.batch_invariant:
+        return call.forward(out)
+    ways = _Call.forward, _Call.forward_by_route
+    other_way, way = ways if routing.ids.numel() <= _MAX_FEW_ROUTES else reversed(ways)
+    kind = layer, out.device, out.dtype, *((role, term.a.shape[2]) for role, term in adaptation.terms.items())
+    if kind not in _compiled and not isinstance(choice.unfused_backend(out.device), ReferenceUnfused):
+        other_way(call.of_first_token(), torch.empty_like(out[:1]))  # so that no later token count compiles
+        _compiled.add(kind)
+    way(call, out)
 
 
 def backward(
@@ -57,24 +73,39 @@ class _Call:
     def __init__(self, layer: Layer, tensors: LayerTensors, routing: LayerRouting, adaptation: Adaptation) -> None:
         self._layer, self._tensors, self._routing, self._adaptation = layer, tensors, routing, adaptation
         self._steps = choice.unfused_backend(tensors.x.device)
-        x = tensors.x.flatten(0, -2)
-        if isinstance(routing, Masked):
-            self._x, route_experts = Rows(x), forms.of_masked(routing, len(x))
-        else:
-            self._x = Rows(x, routing.ids.shape[1])
-            route_experts = forms.of_top_k(routing.ids, routing.expert_map, layer.experts)
-        self._experts = route_experts.view(len(x), self._x.top_k)  # local, or -1
-        self._routes = route_experts.numel()
-        self._sorted = _sorted(self._experts, layer.experts, _BLOCK_M)
+        self._x = Rows(tensors.x.flatten(0, -2), 1 if isinstance(routing, Masked) else routing.ids.shape[1])
+        self._routes = len(self._x.matrix) * self._x.top_k
 
-    def forward(self) -> Tensor:
+    def of_first_token(self) -> "_Call":
+        routing, adapter_ids = self._routing, self._adaptation.adapter_ids
+        assert isinstance(routing, TopK)
+        return _Call(
+            self._layer,
+            self._tensors._replace(x=self._tensors.x[:1]),
+            routing._replace(ids=routing.ids[:1], weights=routing.weights[:1]),
+            self._adaptation._replace(adapter_ids=None if adapter_ids is None else adapter_ids[:1]),
+        )
+
+    def forward(self, out: Tensor) -> None:
         products, _ = self._products()
         intermediate = Rows(self._steps.activate(self._layer.activation, products))
         del products
         results = self._multiply(self._layer.down, self._tensors.down, intermediate)
         if term := self._adaptation.terms.get("down"):
             self._steps.add_low_rank(term, intermediate, self._adapter_blocks, results)
-        return self._sum(results, self._router_weights)
+        self._steps.combine(results, TopK(self._experts, self._router_weights), self._layer.experts, out)
+
+    def forward_by_route(self, out: Tensor) -> None:
+        assert isinstance(self._routing, TopK)
+        layer, x, (ids, _, expert_map) = self._layer, self._tensors.x.contiguous(), self._routing
+        routing = TopK(ids.contiguous(), self._router_weights, None if expert_map is None else expert_map.contiguous())
+        adaptation = self._adaptation
+        if adaptation.adapter_ids is not None:
+            adaptation = adaptation._replace(adapter_ids=adaptation.adapter_ids.contiguous())
+        products = self._products_without_terms()
+        intermediate, narrow = self._steps.activate_with_terms(layer.activation, products, x, routing, adaptation)
+        results = self._multiply(layer.down, self._tensors.down, Rows(intermediate))
+        self._steps.combine_with_term(results, narrow, routing, adaptation, out)
 
     def backward(self, y_gradient: Tensor, for_terms: bool) -> Gradients:
         layer, steps, terms = self._layer, self._steps, self._adaptation.terms
@@ -103,15 +134,19 @@ class _Call:
             shrunk_gradient = steps.add_low_rank(terms[role].transposed(), own, self._adapter_blocks, by_route)
             if for_terms:
                 term_gradients[role] = self._term_gradient(terms[role], self._x, own, shrunk, shrunk_gradient)
-        x_gradient = self._sum(by_route, torch.ones_like(self._router_weights))
+        x_gradient = by_route.new_empty(self._x.matrix.shape)
+        steps.combine(by_route, TopK(self._experts, torch.ones_like(self._router_weights)), layer.experts, x_gradient)
         return Gradients(x_gradient.view(self._tensors.x.shape), weight_gradient, term_gradients)
 
-    def _products(self) -> tuple[Tensor, dict[str, Tensor]]:
-        """And by role, x times each term's first factor."""
+    def _products_without_terms(self) -> Tensor:
         rows = self._x
         if (columns := self._tensors.input_columns) is not None:
             rows = Rows(gather.gathered_rows(self._tensors.x, columns, self._routing).flatten(0, -2))
-        products = self._multiply(self._layer.gate_up, self._tensors.gate_up, rows)
+        return self._multiply(self._layer.gate_up, self._tensors.gate_up, rows)
+
+    def _products(self) -> tuple[Tensor, dict[str, Tensor]]:
+        """And by role, x times each term's first factor."""
+        products = self._products_without_terms()
         return products, {
             role: self._steps.add_low_rank(term, self._x, self._adapter_blocks, self._columns_of(role, products))
             for role, term in self._adaptation.terms.items()
@@ -139,10 +174,22 @@ class _Call:
         self._steps.transposed_gemm(self._gemm(layout, rows.top_k), rows, weights, self._sorted, out)
         return out
 
-    def _sum(self, by_route: Tensor, weights: Tensor) -> Tensor:
-        out = by_route.new_empty(len(self._experts), by_route.shape[1])
-        self._steps.combine(by_route, TopK(self._experts, weights), self._layer.experts, out)
-        return out
+    @functools.cached_property
+    def _experts(self) -> Tensor:
+        """[rows of x, top_k]: local, or -1."""
+        if isinstance(routing := self._routing, Masked):
+            return forms.of_masked(routing, self._routes)[:, None]
+        return forms.of_top_k(routing.ids, routing.expert_map, self._layer.experts).view(routing.ids.shape)
+
+    @functools.cached_property
+    def _sorted(self) -> Indexed:
+        """For few routes, the launches that find `_experts` would take longer than a sort by global ids."""
+        routing, experts = self._routing, self._layer.experts
+        if isinstance(routing, TopK):
+            groups = experts if routing.expert_map is None else len(routing.expert_map)
+            if groups <= MAX_EXPERTS and self._routes <= _MAX_FEW_ROUTES:
+                return _sorted(routing.ids, routing.expert_map, groups, _BLOCK_M)
+        return _sorted(self._experts, None, experts, _BLOCK_M)
 
     @functools.cached_property
     def _router_weights(self) -> Tensor:
@@ -152,11 +199,8 @@ class _Call:
 
     @functools.cached_property
     def _adapter_blocks(self) -> Indexed:
-        groups, slots, experts = self._experts, self._adaptation.slots, self._layer.experts
-        if (adapter_ids := self._adaptation.adapter_ids) is not None:
-            slot = adapter_ids.clamp(-1, slots)[:, None]  # beyond either end, its groups are out of range
-            groups = torch.where(groups < 0, -1, groups + slot * experts)
-        return _sorted(groups, slots * experts, ADAPTER_BLOCK_M)
+        groups = self._adaptation.slots * self._layer.experts
+        return _sorted(groups_of(self._experts, self._adaptation), None, groups, ADAPTER_BLOCK_M)
 
     def _router_weight_gradient(self, unweighted: Tensor, intermediate: Tensor, y_gradient: Tensor) -> Tensor:
         """The incoming gradient times a route's result, which is linear in the intermediate but for down's bias."""
@@ -177,7 +221,7 @@ class _Call:
         return LowRank(a, transposed_b.mT.contiguous())
 
 
-def _sorted(ids: Tensor, groups: int, block_m: int) -> Indexed:
+def _sorted(ids: Tensor, expert_map: Tensor | None, groups: int, block_m: int) -> Indexed:
     out = Indexed.empty(ids, groups, block_m)
-    prepare.align(ids, None, groups, block_m, out)
+    prepare.align(ids, expert_map, groups, block_m, out)
     return out

@@ -14,7 +14,7 @@ from tetrad.formats.inputs import UNQUANTIZED
 from tetrad.packing.layout import Layout
 from tetrad.runtime.trials import TOLERANCE, moved, normal, seeded_packed
 from tetrad.specs.activations import Activation
-from tetrad.specs.adapters import LowRank
+from tetrad.specs.adapters import ROLES, Adaptation, LowRank
 from tetrad.specs.routing import Contiguous, Indexed, TopK
 
 _EXPERTS, _COLUMNS = 2, 384
@@ -80,6 +80,30 @@ class ElementwiseTrial(NamedTuple):
             own = products.to(device)
             backend.combine(own, moved(routing, device), _EXPERTS, sums := torch.zeros_like(own[: len(routing.ids)]))
             return [backend.activate(self.activation, own), sums]
+
+        return _fault(steps, backend, device)
+
+
+class ByRouteTrial(NamedTuple):
+    activation: Activation
+    rank: int
+    dtype: torch.dtype
+
+    def fault(self, backend: UnfusedBackend, device: torch.device) -> str | None:
+        seeded, gated, routes = torch.Generator().manual_seed(0), self.activation.gated, _ROUTES[0]
+        routing = TopK(_experts(routes).view(-1, 2), normal(seeded, routes // 2, 2))
+        x, results = (normal(seeded, rows, _COLUMNS).to(self.dtype) for rows in (len(routing.ids), routes))
+        products = normal(seeded, routes, _COLUMNS * (2 if gated else 1)).to(self.dtype)
+        terms = {}
+        for role in ROLES if gated else ROLES[1:]:
+            a, b = normal(seeded, 2, 1, _EXPERTS, self.rank, _COLUMNS).div(16).to(self.dtype)
+            terms[role] = LowRank(a, b.mT)
+
+        def steps(backend: UnfusedBackend, device: torch.device) -> list[Tensor]:
+            own = moved(routing, device), Adaptation({role: moved(term, device) for role, term in terms.items()})
+            intermediate, narrow = backend.activate_with_terms(self.activation, products.to(device), x.to(device), *own)
+            backend.combine_with_term(results.to(device), narrow, *own, sums := torch.zeros_like(x, device=device))
+            return [intermediate, sums]
 
         return _fault(steps, backend, device)
 

@@ -26,6 +26,14 @@ class Adaptation(NamedTuple):
     def slots(self) -> int:
         return next(iter(self.terms.values())).a.shape[0]
 
+    @property
+    def experts(self) -> int:
+        return next(iter(self.terms.values())).a.shape[1]
+
+    @property
+    def largest_rank(self) -> int:
+        return max(term.a.shape[2] for term in self.terms.values())
+
     def to(self, dtype: torch.dtype) -> "Adaptation":
         return Adaptation(
             {role: LowRank(a.to(dtype), b.to(dtype)) for role, (a, b) in self.terms.items()}, self.adapter_ids

@@ -10,7 +10,7 @@ from tetrad.backends.reference import routing as forms
 from tetrad.backends.reference.backend import Weights, weighted_sum
 from tetrad.backends.unfused import ADAPTER_BLOCK_M, Rows
 from tetrad.specs.activations import Activation
-from tetrad.specs.adapters import LowRank
+from tetrad.specs.adapters import Adaptation, LowRank
 from tetrad.specs.routing import GemmRouting, Indexed, TopK
 
 
@@ -41,6 +41,48 @@ class ReferenceUnfused:
 
     def combine(self, results: Tensor, routing: TopK, experts: int, out: Tensor) -> None:
         out.copy_(weighted_sum(results, routing, experts))
+
+    def activate_with_terms(
+        self, activation: Activation, products: Tensor, x: Tensor, routing: TopK, adaptation: Adaptation
+    ) -> tuple[Tensor, Tensor]:
+        groups, sums = list(_by_slot_and_expert(routing, adaptation)), products.float()
+        roles = ("gate", "up") if activation.gated else ("up",)
+        for parity, role in enumerate(roles):
+            for own, routes in groups if role in adaptation.terms else ():
+                a, b = adaptation.terms[role]
+                shrunk = _product(x[routes // routing.ids.shape[1]], a[own].T)
+                sums[routes, parity :: len(roles)] += _product(shrunk, b[own].T)
+        intermediate = activation.apply(sums).to(products.dtype)
+        narrow = sums.new_zeros(len(sums), adaptation.largest_rank)
+        if term := adaptation.terms.get("down"):
+            for own, routes in groups:
+                narrow[routes, : term.a.shape[2]] = _product(intermediate[routes], term.a[own].T)
+        return intermediate, narrow
+
+    def combine_with_term(
+        self, results: Tensor, narrow: Tensor, routing: TopK, adaptation: Adaptation, out: Tensor
+    ) -> None:
+        sums = results.float()
+        if term := adaptation.terms.get("down"):
+            for own, routes in _by_slot_and_expert(routing, adaptation):
+                sums[routes] += _product(narrow[routes, : term.b.shape[3]], term.b[own].T)
+        out.copy_(weighted_sum(sums, routing, adaptation.experts))
+
+
+def groups_of(route_experts: Tensor, adaptation: Adaptation) -> Tensor:
+    """From each route's local expert or -1, as [tokens, top_k]: slot * E + expert, or a number out of range."""
+    if adaptation.adapter_ids is None:
+        return route_experts
+    slot = adaptation.adapter_ids.clamp(-1, adaptation.slots)[:, None]
+    return torch.where(route_experts < 0, -1, route_experts + slot * adaptation.experts)
+
+
+def _by_slot_and_expert(routing: TopK, adaptation: Adaptation) -> Iterator[tuple[tuple[int, int], Tensor]]:
+    """With their routes."""
+    experts = adaptation.experts
+    groups = groups_of(forms.of_top_k(routing.ids, routing.expert_map, experts).view_as(routing.ids), adaptation)
+    for group, routes in forms.routes_by_expert(groups.flatten(), adaptation.slots * experts):
+        yield divmod(group, experts), routes
 
 
 def _by_group(rows: Rows, blocks: Indexed, groups: int) -> Iterator[tuple[int, Tensor, Tensor]]:

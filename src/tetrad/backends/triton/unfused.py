@@ -6,10 +6,10 @@ from torch.nn import functional
 
 from tetrad.backends.operations import VECTOR, Gemm
 from tetrad.backends.triton import activations, combine, programs, steps, unfused_programs
-from tetrad.backends.triton.device import Gpu
+from tetrad.backends.triton.device import Argument, Gpu
 from tetrad.backends.unfused import Rows
 from tetrad.specs.activations import Activation
-from tetrad.specs.adapters import LowRank
+from tetrad.specs.adapters import Adaptation, LowRank
 from tetrad.specs.routing import Dense, GemmRouting, Indexed, Masked, TopK
 from tetrad.specs.sizes import ceil_div, round_up
 
@@ -51,8 +51,7 @@ class TritonUnfused:
         )
 
     def add_low_rank(self, term: LowRank, rows: Rows, blocks: Indexed, out: Tensor | None) -> Tensor:
-        a = term.a if term.a[0, 0].is_contiguous() else term.a.contiguous()
-        b, matrix = _with_dense_rows(term.b), _with_dense_rows(rows.matrix)
+        a, b, matrix = _with_dense_matrices(term.a), _with_dense_rows(term.b), _with_dense_rows(rows.matrix)
         narrow = matrix.new_empty(len(matrix) * rows.top_k, a.shape[2])
         target = narrow if out is None else out  # which is then given no columns
         sizes = {"rank": a.shape[2], "k": a.shape[3], "n": 0 if out is None else b.shape[2]}
@@ -102,10 +101,7 @@ class TritonUnfused:
             products=products,
             out=out,
             count=out.numel(),
-            activation=activations.NUMBERS[activation.name],
-            limit=activation.limit,
-            alpha=activation.alpha,
-            beta=activation.beta,
+            **_activation_arguments(activation),
         )
         return out
 
@@ -127,6 +123,77 @@ class TritonUnfused:
             vectors=hidden // VECTOR,
             out_stride=hidden // VECTOR,
         )
+
+    def activate_with_terms(
+        self, activation: Activation, products: Tensor, x: Tensor, routing: TopK, adaptation: Adaptation
+    ) -> tuple[Tensor, Tensor]:
+        routes, rank = len(products), adaptation.largest_rank
+        intermediate = products.new_empty(routes, products.shape[1] // (2 if activation.gated else 1))
+        narrow = products.new_empty(routes, unfused_programs.padded_rank(rank), dtype=torch.float32)
+        tensors, sizes = _factors(adaptation, x, "gate_a", "gate_b", "up_a", "up_b", "down_a")
+        tensors |= {"x": x, "products": products, "intermediate": intermediate}
+        sizes |= {"hidden": x.shape[1], "width": intermediate.shape[1]}
+        vector = _vector(list(tensors.values()), *sizes.values())
+        self.gpu.kernel(unfused_programs.activate_with_terms(x.dtype, activation.gated, rank, vector))(
+            routes,
+            narrow=narrow,
+            **tensors,
+            **{name: size // vector for name, size in sizes.items()},
+            **_routing_arguments(routing, adaptation),
+            **_activation_arguments(activation),
+        )
+        return intermediate, narrow
+
+    def combine_with_term(
+        self, results: Tensor, narrow: Tensor, routing: TopK, adaptation: Adaptation, out: Tensor
+    ) -> None:
+        (tokens, hidden), rank = out.shape, narrow.shape[1]
+        tensors, sizes = _factors(adaptation, results, "down_b")
+        tensors |= {"results": results, "out": out}
+        sizes |= {"hidden": hidden}
+        vector = _vector(list(tensors.values()), *sizes.values())
+        self.gpu.kernel(unfused_programs.combine_with_term(out.dtype, rank, vector))(
+            tokens * ceil_div(hidden, unfused_programs.sum_features(rank, vector)),
+            narrow=narrow,
+            router_weights=routing.weights,
+            **tensors,
+            **{name: size // vector for name, size in sizes.items()},
+            **_routing_arguments(routing, adaptation),
+        )
+
+
+def _activation_arguments(activation: Activation) -> dict[str, Argument]:
+    number = activations.NUMBERS[activation.name]
+    return {"activation": number, "limit": activation.limit, "alpha": activation.alpha, "beta": activation.beta}
+
+
+def _routing_arguments(routing: TopK, adaptation: Adaptation) -> dict[str, Argument]:
+    ids = adaptation.adapter_ids
+    return steps.top_k_arguments(routing.ids, routing.expert_map) | {
+        "adapter_ids": None if ids is None else ids.view(torch.int32),
+        "adapter_id_words": 0 if ids is None else ids.itemsize // torch.int32.itemsize,
+        "slots": adaptation.slots,
+        "experts": adaptation.experts,
+        "top_k": routing.ids.shape[1],
+    }
+
+
+def _factors(adaptation: Adaptation, stand_in: Tensor, *names: str) -> tuple[dict[str, Tensor], dict[str, int]]:
+    """The arguments of by_route.py for factors such as "up_a". An absent one has `stand_in`, which is never read."""
+    tensors, sizes = {}, {}
+    for name in names:
+        role, is_first = name[:-2], name.endswith("a")
+        tensors[name], sizes[f"{role}_rank"] = stand_in, 0
+        if term := adaptation.terms.get(role):
+            tensors[name] = _with_dense_matrices(term.a) if is_first else _with_dense_rows(term.b)
+            sizes[f"{role}_rank"] = term.a.shape[2]
+        for index, axis in enumerate(("slot", "expert") if is_first else ("slot", "expert", "row")):
+            sizes[f"{name}_{axis}_stride"] = tensors[name].stride(index) if term else 0
+    return tensors, sizes
+
+
+def _with_dense_matrices(factor: Tensor) -> Tensor:
+    return factor if factor.stride()[2:] == (factor.shape[3], 1) else factor.contiguous()
 
 
 def _with_dense_rows(tensor: Tensor) -> Tensor:

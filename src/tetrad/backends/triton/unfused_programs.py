@@ -3,15 +3,18 @@
 import torch
 import triton
 
-from tetrad.backends.triton import activations, low_rank, transposed
+from tetrad.backends.triton import activations, by_route, low_rank, transposed
 from tetrad.backends.triton.compiler import Program
 from tetrad.backends.triton.config import Config
-from tetrad.backends.triton.programs import ELEMENTS, format_functions
+from tetrad.backends.triton.programs import ELEMENTS, SORT_FORMS, format_functions
 from tetrad.formats.base import Scheme
 from tetrad.packing.orders import fragments
 
 _FACTOR_TILE_VALUES = 4096  # of a factor, in one step of a loop
 _SMALLEST_TILE_SIDE = 16
+_ROUTE_TILE_VALUES = 16384  # in by_route.py, where each step waits for memory
+_ROUTE_WARPS, _TOKEN_WARPS = 16, 8
+_ROUTING_TYPES = SORT_FORMS["top_k"] | {"adapter_ids": "*i32", "narrow": "*fp32!"}
 
 
 def transposed_gemm(config: Config, scheme: Scheme, dtype: torch.dtype, width: int, vector: int) -> Program:
@@ -54,15 +57,43 @@ def activate(dtype: torch.dtype, gated: bool) -> Program:
     return Program(name, activations.tetrad_activate, types, {"GATED": gated}, {"num_warps": 4})
 
 
+def activate_with_terms(dtype: torch.dtype, gated: bool, rank: int, vector: int) -> Program:
+    tensors = "x", "products", "intermediate", "gate_a", "gate_b", "up_a", "up_b", "down_a"
+    types = dict.fromkeys(tensors, _pointer(dtype, vector)) | dict.fromkeys(["limit", "alpha", "beta"], "fp32")
+    rank = padded_rank(rank)
+    constants: dict[str, object] = {"GATED": gated, "RANK": rank, "VECTOR": vector}
+    constants["COLUMNS"] = _route_tile_values(vector) // rank
+    name = f"activate_with_terms_{ELEMENTS[dtype]}{'' if gated else '_ungated'}_{rank}_by_{vector}"
+    function = by_route.tetrad_activate_with_terms
+    return Program(name, function, types | _ROUTING_TYPES, constants, {"num_warps": _ROUTE_WARPS})
+
+
+def combine_with_term(dtype: torch.dtype, rank: int, vector: int) -> Program:
+    types = dict.fromkeys(["results", "out", "down_b"], _pointer(dtype, vector)) | {"router_weights": "*fp32"}
+    constants: dict[str, object] = {"RANK": padded_rank(rank), "FEATURES": sum_features(rank, vector), "VECTOR": vector}
+    name = f"combine_with_term_{ELEMENTS[dtype]}_{padded_rank(rank)}_by_{vector}"
+    function = by_route.tetrad_combine_with_term
+    return Program(name, function, types | _ROUTING_TYPES, constants, {"num_warps": _TOKEN_WARPS})
+
+
+def sum_features(rank: int, vector: int) -> int:
+    return max(_route_tile_values(vector) // int(by_route.ROUTES.value) // padded_rank(rank), 1)
+
+
+def _route_tile_values(vector: int) -> int:
+    """Values that are loaded one by one need a register each for their addresses."""
+    return _ROUTE_TILE_VALUES if vector > 1 else _ROUTE_TILE_VALUES // 8
+
+
 def tile_columns(rank: int) -> int:
-    return max(_FACTOR_TILE_VALUES // _padded(rank), _SMALLEST_TILE_SIDE)
+    return max(_FACTOR_TILE_VALUES // padded_rank(rank), _SMALLEST_TILE_SIDE)
 
 
 def _tiles(rank: int) -> dict[str, object]:
-    return {"RANK": _padded(rank), "COLUMNS": tile_columns(rank)}
+    return {"RANK": padded_rank(rank), "COLUMNS": tile_columns(rank)}
 
 
-def _padded(rank: int) -> int:
+def padded_rank(rank: int) -> int:
     return max(int(triton.next_power_of_2(rank)), _SMALLEST_TILE_SIDE)
 
 
