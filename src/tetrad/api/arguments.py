@@ -66,6 +66,6 @@ def checked_out(out: Tensor | None, x: Tensor, shape: tuple[int, ...], dtypes: D
     """`out`, or a new tensor. It has x's type; for an x in FP8, any of `dtypes`, and by default the first."""
     dtypes = (x.dtype,) if x.dtype in dtypes else dtypes
     if out is None:
-        return x.new_empty(shape, dtype=dtypes[0])
+        return x.new_empty(*shape, dtype=dtypes[0])
     checks.tensor("out", out, dtypes, shape, x.device)
     return out

@@ -30,17 +30,34 @@ class FewTokenScratch(ScratchLayout):
         self.quantized_intermediate = self._add(steps.quantized_bytes(layer.input_kind, routes, layer.intermediate))
 
 
+class _BothGemms:
+    """The arguments of gate_up and of down. Their parts are looked up once, since that takes ctypes a while."""
+
+    def __init__(self, gate_up: ctypes.Structure, down: ctypes.Structure) -> None:
+        self.gate_up, self.down, self._down_args = gate_up.gemm, down.gemm, down
+        self._first_ids, self._second_ids = gate_up.routing, down.routing
+
+    def bind_matrices(self, tensors: LayerTensors, *, x: int, intermediate: int, out: Tensor) -> None:
+        gate_up, down = self.gate_up, self.down
+        gate_up.x, gate_up.weights, gate_up.out = x, tensors.gate_up.data_ptr(), intermediate
+        down.x, down.weights, down.out = intermediate, tensors.down.data_ptr(), out.data_ptr()
+
+    def bind_routing(self, *, ids: int, weights: int, expert_map: Tensor | None) -> None:
+        self._first_ids.ids = self._second_ids.ids = ids
+        self._first_ids.expert_map = self._second_ids.expert_map = address(expert_map)
+        self._down_args.router_weights = weights
+
+
 class FewTokenLayerLauncher(WorkspaceLauncher[TopK]):
     def __init__(
         self, gpu: Gpu, layer: Layer, cuts: strips.LayerCuts, tensors: LayerTensors, routing: TopK, out: Tensor
     ) -> None:
         x, kind, routes = tensors.x, layer.input_kind, routing.ids.numel()
         program = steps.load_layer(gpu, layer, out.dtype).few_tokens
-        self._gate_up, self._down = _layer_sizes(layer, cuts, x, routing, out)
-        self._gemms = self._gate_up.gemm, self._down.gemm
-        self._ids = self._gate_up.routing, self._down.routing
-        gate_up = _kernel(gpu, program, "_gate_up", cuts.gate_up, self._gate_up, passes=routes)
-        down = _kernel(gpu, program, "_down", cuts.down, self._down)
+        gate_up_args, down_args = _layer_sizes(layer, cuts, x, routing, out)
+        self._gemms = _BothGemms(gate_up_args, down_args)
+        gate_up = _kernel(gpu, program, "_gate_up", cuts.gate_up, gate_up_args, passes=routes)
+        down = _kernel(gpu, program, "_down", cuts.down, down_args)
 
         self._x_quantizer = self._intermediate_quantizer = None
         if kind.quantizes:
@@ -52,17 +69,15 @@ class FewTokenLayerLauncher(WorkspaceLauncher[TopK]):
         super().__init__(gpu, self._scratch.total, self._x_quantizer, gate_up, self._intermediate_quantizer, down)
 
     def _bind(self, tensors: LayerTensors, routing: TopK, out: Tensor, scratch: int) -> None:
-        regions, (gate_up, down), (first_ids, second_ids) = self._scratch, self._gemms, self._ids
-        first_ids.ids = second_ids.ids = routing.ids.data_ptr()
-        first_ids.expert_map = second_ids.expert_map = address(routing.expert_map)
-        self._down.router_weights = routing.weights.data_ptr()
-        quantized_x = scratch + regions.quantized_x.start
-        gate_up.x = steps.bind_input(self._x_quantizer, tensors.x, tensors.x_scale, 0, quantized_x)
-        gate_up.out = down.x = intermediate = scratch + regions.intermediate.start
+        regions, gemms = self._scratch, self._gemms
+        x = steps.bind_input(self._x_quantizer, tensors.x, tensors.x_scale, 0, scratch + regions.quantized_x.start)
+        gemms.bind_matrices(tensors, x=x, intermediate=scratch + regions.intermediate.start, out=out)
+        gemms.bind_routing(
+            ids=routing.ids.data_ptr(), weights=routing.weights.data_ptr(), expert_map=routing.expert_map
+        )
         if quantizer := self._intermediate_quantizer:
-            quantizer.arguments.x = intermediate
-            quantizer.arguments.out = down.x = scratch + regions.quantized_intermediate.start
-        gate_up.weights, down.weights, down.out = tensors.gate_up.data_ptr(), tensors.down.data_ptr(), out.data_ptr()
+            quantizer.arguments.x = gemms.gate_up.out
+            quantizer.arguments.out = gemms.down.x = scratch + regions.quantized_intermediate.start
 
 
 class FromLogitsScratch(ScratchLayout):
@@ -88,24 +103,21 @@ class FromLogitsLauncher(Launcher[LayerTensors, Logits, Tensor]):
         program, top_k = steps.load_layer(gpu, layer, out.dtype).few_tokens, selection.top_k
         gpu.device.load(programs.selection(gpu.config))  # for more tokens, which must compile nothing
         logits = LogitSizes(tokens=1, experts=routing.logits.shape[1], dtype=routing.logits.dtype)
-        sizes, self._down = _layer_sizes(layer, cuts, tensors.x, routing.empty_top_k(top_k), out)
+        sizes, down_args = _layer_sizes(layer, cuts, tensors.x, routing.empty_top_k(top_k), out)
         both = arguments.FromLogitsArgs(strips=sizes, select=select_args(selection, logits))
-        self._gate_up, self._select = both.strips, both.select
+        self._gemms, self._select = _BothGemms(both.strips, down_args), both.select
         gate_up = _kernel(
             gpu, program, "_from_logits", cuts.gate_up, both, passes=top_k, least_shared_bytes=logits.shared_bytes
         )
         self._scratch = FromLogitsScratch(layer, top_k)
-        super().__init__(gpu, self._scratch.total, gate_up, _kernel(gpu, program, "_down", cuts.down, self._down))
+        super().__init__(gpu, self._scratch.total, gate_up, _kernel(gpu, program, "_down", cuts.down, down_args))
 
     def _bind(self, tensors: LayerTensors, routing: Logits, out: Tensor, scratch: int) -> None:
-        regions, gate_up, down = self._scratch, self._gate_up.gemm, self._down.gemm
+        regions, gemms = self._scratch, self._gemms
         ids, weights = scratch + regions.ids.start, scratch + regions.weights.start
         bind_selection(self._select, routing, ids=ids, weights=weights)
-        self._down.routing.ids, self._down.router_weights = ids, weights
-        self._gate_up.routing.expert_map = self._down.routing.expert_map = address(routing.expert_map)
-        gate_up.x, gate_up.weights = tensors.x.data_ptr(), tensors.gate_up.data_ptr()
-        gate_up.out = down.x = scratch + regions.intermediate.start
-        down.weights, down.out = tensors.down.data_ptr(), out.data_ptr()
+        gemms.bind_matrices(tensors, x=tensors.x.data_ptr(), intermediate=scratch + regions.intermediate.start, out=out)
+        gemms.bind_routing(ids=ids, weights=weights, expert_map=routing.expert_map)
 
 
 class FewTokenDenseLauncher(Launcher[GemmTensors, GemmRouting, Tensor]):
