@@ -43,7 +43,7 @@ for scheme, dtype in samples.COVERING:
     for tokens in 9, 2:
         tetrad.Experts(*weights).cuda()(*gpu(x[:tokens], *samples.routing(tokens, 2, 2)))
 
-for m, n, k in (1, 385, 1184), (2, 33, 96):
+for m, n, k in (1, 385, 1184), (4, 33, 96):
     tetrad.linear(*gpu(samples.rows(m, k), tetrad.pack(samples.weight(1, n, k)), samples.rows(n)))
 
 for m, n, k in (5, 385, 1184), (41, 260, 640), (131, 130, 384):
