@@ -78,7 +78,9 @@ def test_any_rank_and_width(use_backend, backend, rank, hidden, intermediate, ga
     check([gate if gated else None, up, down], 35, rank, torch.float16)
 
 
-@pytest.mark.parametrize("backend", ["pytorch", "interpreted:gfx950", pytest.param("wgmma", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "backend", ["pytorch", "emulated", "interpreted:gfx950", pytest.param("wgmma", marks=pytest.mark.gpu)]
+)
 @pytest.mark.parametrize("ranks", [{"gate": 8, "up": 24, "down": 16}, {"up": 8}, {"down": 8}], ids="+".join)
 def test_an_engines_own_factors(use_backend, backend, ranks, way):
     """They are strided or shared by all experts. The ids are global, top-k is over 8, and the result replaces x."""
@@ -101,8 +103,27 @@ def test_an_engines_own_factors(use_backend, backend, ranks, way):
     assert_rows(x, right, LAYER_TOLERANCE)
 
 
+@pytest.mark.parametrize("backend", ["emulated", pytest.param("wgmma", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("scheme", ["int4_g32", "nvfp4"])
+def test_a_few_tokens_need_no_sort(use_backend, backend, scheme, monkeypatch):
+    device = use_backend(backend)
+    weights = samples.layer_weights(E, H, INTERMEDIATE, device, scheme=scheme)
+    biases = {
+        f"{role}_bias": samples.rows(E, w.shape[1], device=device) for role, w in zip(ROLES, weights, strict=True)
+    }
+    experts = tetrad.Experts(*weights, **biases)
+    adapters = filled(experts, 1, 16)
+    terms = terms_of([each.double() for each in adapters.parameters()])
+    for tokens in 1, 3, 8:
+        x, routing = samples.rows(tokens, H, device=device), samples.routing(tokens, E + 1, 3, device)
+        y = experts(x, *routing, adapters=adapters)
+        assert_rows(y, oracle.differentiable_layer(x.double(), weights, *routing, terms, **biases), LAYER_TOLERANCE)
+        assert_same_bits(experts(x, *routing, adapters=adapters), y)
+        monkeypatch.setattr(unfused, "_sorted", None)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("counts", [(1, 700), (700, 1)])
+@pytest.mark.parametrize("counts", [(1, 30, 700), (30, 700, 1)])
 def test_no_later_token_count_compiles(counts, monkeypatch):
     experts, rank = tetrad.Experts(*LAYER, device="cuda", activation="gelu"), 64 if counts[0] == 1 else 128
     adapters = filled(experts, 1, rank)

@@ -251,3 +251,9 @@ def test_behaves_as_a_module(real_device):
     assert_rows(moved(x.requires_grad_(), ids, router_weights.requires_grad_()), expected, LAYER_TOLERANCE)
     with torch.inference_mode(), torch.autocast(real_device.type):
         assert_rows(moved(x, ids, router_weights), expected, LAYER_TOLERANCE)
+
+
+def test_one_int64_id_may_have_any_strides(device):
+    weights, x = samples.layer_weights(3, 64, 32, device), samples.rows(1, 64, device=device)
+    routing = torch.tensor([[2, 0]], device=device)[:, ::2], torch.ones(1, 1, device=device)
+    assert_rows(tetrad.Experts(*weights)(x, *routing), oracle.layer(x, weights, *routing), LAYER_TOLERANCE)

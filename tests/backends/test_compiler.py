@@ -108,6 +108,7 @@ def test_every_format_compiles_as_cleanly(scheme, dtype):
         programs.dense(WGMMA_CONFIG, one),
         layer(scheme, scheme, dtype=dtype),
         programs.few_token_dense(WGMMA_CONFIG, one),
+        programs.few_token_gemm(WGMMA_CONFIG, one),
         programs.few_token_layer(WGMMA_CONFIG, operands(scheme, scheme, dtype=dtype), "silu", True),
     ):
         assert_clean(program)

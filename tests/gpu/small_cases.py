@@ -75,7 +75,10 @@ for experts, groups in (5, None), (70, (7, 3)):
 for scheme in "int4_g32", "nvfp4":
     experts = tetrad.Experts(*samples.layer_weights(3, 160, 96, scheme=scheme)).cuda()
     x, ids, router_weights = gpu(samples.rows(37, 160), *samples.routing(37, 3, 2))
-    options = {"adapters": tetrad.Adapters(experts, 2, 5).requires_grad_(), "adapter_ids": ids[:, 0] - 1}
+    options = {"adapters": tetrad.Adapters(experts, 2, 5).requires_grad_()}
+    for tokens in 2, 37:
+        options["adapter_ids"] = ids[:tokens, 0] - 1
+        experts(x[:tokens], ids[:tokens], router_weights[:tokens], **options)
     experts(x.requires_grad_(), ids, router_weights.requires_grad_(), **options).sum().backward()
 
 torch.cuda.synchronize()

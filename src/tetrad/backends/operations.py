@@ -10,7 +10,7 @@ from tetrad.formats.base import Scheme
 from tetrad.formats.inputs.base import InputKind
 from tetrad.packing.layout import Layout
 from tetrad.specs.activations import Activation
-from tetrad.specs.routing import GemmRouting, Indexed, LayerRouting
+from tetrad.specs.routing import GemmRouting, Indexed, LayerRouting, TopK
 from tetrad.specs.selection import Chosen, Logits, Selection, SelectionTensors
 from tetrad.specs.sizes import round_up
 
@@ -115,3 +115,11 @@ class ChoosingBackend(Protocol):
         self, layer: Layer, selection: Selection, tensors: LayerTensors, routing: Logits, out: Tensor
     ) -> LogitsLauncher | None:
         """The same bits as `select` and then `layer`, from arguments like theirs. None if those two are as fast."""
+
+
+@runtime_checkable
+class SortlessBackend(Protocol):
+    """One that can multiply a few routes without sorting them."""
+
+    def gemm_by_ids(self, gemm: Gemm, tensors: GemmTensors, routing: TopK, out: Tensor) -> bool:
+        """Fills the rows of `out` as `gemm` does, and ignores the router's weights. False if a sort is as fast."""

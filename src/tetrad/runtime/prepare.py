@@ -15,6 +15,7 @@ from tetrad.backends.operations import (
     LayerLauncher,
     LayerTensors,
     LogitsLauncher,
+    SortlessBackend,
 )
 from tetrad.formats.inputs import UNQUANTIZED
 from tetrad.formats.inputs.fp8 import in_16_bits
@@ -44,6 +45,17 @@ def align(topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_m: in
     """This too makes the call."""
     backend = choice.backend(topk_ids.device, UNQUANTIZED)
     backend.align(topk_ids.contiguous(), _contiguous(expert_map), experts, block_m, out)
+
+
+def gemm_by_ids(gemm: Gemm, tensors: GemmTensors, routing: TopK, out: Tensor) -> bool:
+    """This too makes the call, if the backend can do without a sort. `routing` and `out` are contiguous."""
+    backend = choice.backend(out.device, gemm.input_kind)
+    if not isinstance(backend, SortlessBackend):
+        return False
+    strides.check_packed("the packed weights", tensors.weights)
+    ready = tensors._replace(x=strides.input_matrix(tensors.x))
+    strides.check_span("x", strides.span(ready.x))
+    return backend.gemm_by_ids(gemm, ready, routing, out)
 
 
 def gemm(gemm: Gemm, tensors: GemmTensors, routing: GemmRouting, out: Tensor) -> GemmLauncher:

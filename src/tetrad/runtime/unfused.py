@@ -42,13 +42,13 @@ def forward(layer: Layer, tensors: LayerTensors, routing: TopK, adaptation: Adap
     call = _Call(layer, tensors, routing, adaptation)
     if layer.batch_invariant:
         return call.forward(out)
-    ways = _Call.forward, _Call.forward_by_route
-    other_way, way = ways if routing.ids.numel() <= _MAX_FEW_ROUTES else reversed(ways)
     kind = layer, out.device, out.dtype, *((role, term.a.shape[2]) for role, term in adaptation.terms.items())
     if kind not in _compiled and not isinstance(choice.unfused_backend(out.device), ReferenceUnfused):
-        other_way(call.of_first_token(), torch.empty_like(out[:1]))  # so that no later token count compiles
+        first, unused = call.of_first_token(), torch.empty_like(out[:1])
+        first.forward(unused)  # both ways, so that no later token count compiles anything
+        first.forward_by_route(unused)
         _compiled.add(kind)
-    way(call, out)
+    return call.forward_by_route(out) if routing.ids.numel() <= _MAX_FEW_ROUTES else call.forward(out)
 
 
 def backward(
@@ -102,9 +102,9 @@ class _Call:
         adaptation = self._adaptation
         if adaptation.adapter_ids is not None:
             adaptation = adaptation._replace(adapter_ids=adaptation.adapter_ids.contiguous())
-        products = self._products_without_terms()
+        products = self._multiply_by_ids(layer.gate_up, self._tensors.gate_up, self._gate_up_rows(), routing)
         intermediate, narrow = self._steps.activate_with_terms(layer.activation, products, x, routing, adaptation)
-        results = self._multiply(layer.down, self._tensors.down, Rows(intermediate))
+        results = self._multiply_by_ids(layer.down, self._tensors.down, Rows(intermediate), routing)
         self._steps.combine_with_term(results, narrow, routing, adaptation, out)
 
     def backward(self, y_gradient: Tensor, for_terms: bool) -> Gradients:
@@ -138,15 +138,14 @@ class _Call:
         steps.combine(by_route, TopK(self._experts, torch.ones_like(self._router_weights)), layer.experts, x_gradient)
         return Gradients(x_gradient.view(self._tensors.x.shape), weight_gradient, term_gradients)
 
-    def _products_without_terms(self) -> Tensor:
-        rows = self._x
-        if (columns := self._tensors.input_columns) is not None:
-            rows = Rows(gather.gathered_rows(self._tensors.x, columns, self._routing).flatten(0, -2))
-        return self._multiply(self._layer.gate_up, self._tensors.gate_up, rows)
+    def _gate_up_rows(self) -> Rows:
+        if (columns := self._tensors.input_columns) is None:
+            return self._x
+        return Rows(gather.gathered_rows(self._tensors.x, columns, self._routing).flatten(0, -2))
 
     def _products(self) -> tuple[Tensor, dict[str, Tensor]]:
         """And by role, x times each term's first factor."""
-        products = self._products_without_terms()
+        products = self._multiply(self._layer.gate_up, self._tensors.gate_up, self._gate_up_rows())
         return products, {
             role: self._steps.add_low_rank(term, self._x, self._adapter_blocks, self._columns_of(role, products))
             for role, term in self._adaptation.terms.items()
@@ -168,6 +167,12 @@ class _Call:
         else:
             checked.run_gemm(gemm, *call)
         return out
+
+    def _multiply_by_ids(self, layout: Layout, weights: Tensor, rows: Rows, routing: TopK) -> Tensor:
+        """Without a sort, where that is faster."""
+        out = rows.matrix.new_empty(self._routes, layout.n)
+        is_done = prepare.gemm_by_ids(self._gemm(layout, rows.top_k), GemmTensors(rows.matrix, weights), routing, out)
+        return out if is_done else self._multiply(layout, weights, rows)
 
     def _multiply_transposed(self, layout: Layout, weights: Tensor, rows: Rows) -> Tensor:
         out = rows.matrix.new_empty(self._routes, layout.k)

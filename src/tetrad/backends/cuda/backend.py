@@ -10,11 +10,17 @@ from tetrad.backends.cuda import strips
 from tetrad.backends.cuda.device import Gpu
 from tetrad.backends.cuda.launchers.align import AlignLauncher, AlignSizes
 from tetrad.backends.cuda.launchers.dense import DenseLauncher
-from tetrad.backends.cuda.launchers.few_tokens import FewTokenDenseLauncher, FewTokenLayerLauncher, FromLogitsLauncher
+from tetrad.backends.cuda.launchers.few_tokens import (
+    FewTokenDenseLauncher,
+    FewTokenGemmLauncher,
+    FewTokenLayerLauncher,
+    FromLogitsLauncher,
+)
 from tetrad.backends.cuda.launchers.gemm import RoutedGemmLauncher
 from tetrad.backends.cuda.launchers.layer import FusedLayerLauncher, LayerScratch
 from tetrad.backends.cuda.launchers.selection import LogitSizes, SelectionLauncher
 from tetrad.backends.operations import (
+    VECTOR,
     Gemm,
     GemmLauncher,
     GemmTensors,
@@ -51,6 +57,13 @@ class CudaBackend:
         if cut := strips.for_dense(self.gpu.config, self.gpu.sms, gemm, len(out)):
             return FewTokenDenseLauncher(self.gpu, gemm, cut, tensors, out)
         return DenseLauncher(self.gpu, gemm, tensors, out)
+
+    def gemm_by_ids(self, gemm: Gemm, tensors: GemmTensors, routing: TopK, out: Tensor) -> bool:
+        has_whole_vectors = not (gemm.weights.k % VECTOR or gemm.weights.n % VECTOR)
+        if not has_whole_vectors or (cut := strips.for_gemm(self.gpu.config, self.gpu.sms, gemm, routing)) is None:
+            return False
+        FewTokenGemmLauncher(self.gpu, gemm, cut, tensors, routing, out)(tensors, routing, out)
+        return True
 
     def layer(self, layer: Layer, tensors: LayerTensors, routing: LayerRouting, out: Tensor) -> LayerLauncher:
         if padding.layer_needs_copy(layer):

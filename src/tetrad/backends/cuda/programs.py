@@ -144,6 +144,13 @@ def few_token_dense(config: Config, operands: Operands) -> Program:
     return _few_token(config, operands, f"few_token_dense_{operands.name}", [kernel])
 
 
+@functools.cache
+def few_token_gemm(config: Config, operands: Operands) -> Program:
+    """A layer's gate_up without an activation is a routed GEMM."""
+    kernel = _StripKernel("", "few_token_layer", _FIRST_BOUNDS, "few_token_gate_up<identity, false>")
+    return _few_token(config, operands, f"few_token_gemm_{operands.name}", [kernel])
+
+
 def _few_token(config: Config, operands: Operands, name: str, kernels: list[_StripKernel]) -> Program:
     source = config.prelude + _definitions(operands, dense=None) + _includes(*(each.header for each in kernels))
     parts = arguments.Gemm, arguments.TopKIds, arguments.Divisor, arguments.StripMemory, arguments.ActivationConstants

@@ -130,17 +130,24 @@ class _Call(NamedTuple):
         return min(1 << (self.tokens - 1).bit_length(), _MAX_BUNDLE_WIDTH)
 
 
+def _call_of(routing: TopK, experts: int, expert_bytes: int) -> _Call | None:
+    """None if it has too many routes."""
+    tokens, routes = routing.ids.shape[0], routing.ids.numel()
+    if routes > _MAX_ROUTES or tokens > (
+        _MAX_BUNDLE_WIDTH if expert_bytes > _SMALL_EXPERT_BYTES else _MAX_LAYER_TOKENS
+    ):
+        return None
+    global_experts = experts if routing.expert_map is None else max(len(routing.expert_map), experts)
+    return _Call(tokens, routes, min(ceil_div(routes * experts, global_experts), experts))
+
+
 def for_layer(config: Config, sms: int, layer: Layer, routing: TopK) -> LayerCuts | None:
-    tokens, top_k = routing.ids.shape
-    if (routes := tokens * top_k) > _MAX_ROUTES or tokens > _MAX_LAYER_TOKENS or layer.batch_invariant:
+    if layer.batch_invariant or routing.ids.shape[0] > _MAX_LAYER_TOKENS:
         return None
     first, second = (_matrix(each, layer.input_kind.quantizes) for each in (layer.gate_up, layer.down))
-    if not (first.is_within_limits and second.is_within_limits) or layer.gate_up.n > _MAX_SIDE:
-        return None
-    global_experts = layer.experts if routing.expert_map is None else max(len(routing.expert_map), layer.experts)
-    call = _Call(tokens, routes, min(ceil_div(routes * layer.experts, global_experts), layer.experts))
     expert_bytes = first.body_bytes + second.body_bytes
-    if tokens > _MAX_BUNDLE_WIDTH and expert_bytes > _SMALL_EXPERT_BYTES:
+    call = _call_of(routing, layer.experts, expert_bytes)
+    if call is None or not (first.is_within_limits and second.is_within_limits) or layer.gate_up.n > _MAX_SIDE:
         return None
     if config.wgmma and layer.input_kind.quantizes and call.likely_bundles * expert_bytes > _MAX_FP8_BYTES_ON_HOPPER:
         return None
@@ -157,6 +164,14 @@ def for_logits(config: Config, sms: int, layer: Layer, routing: TopK, all_expert
         return None
     gate_up = cuts.gate_up._replace(block_strips=ceil_div(_CHOOSING_WARPS, cuts.gate_up.parts))
     return cuts._replace(gate_up=gate_up) if top_k * gate_up.blocks * gate_up.warps <= sms * _WARPS_PER_SM else None
+
+
+def for_gemm(config: Config, sms: int, gemm: Gemm, routing: TopK) -> Cut | None:
+    matrix = _matrix(gemm.weights)
+    if gemm.batch_invariant or gemm.input_kind.quantizes or not matrix.is_within_limits or gemm.weights.n > _MAX_SIDE:
+        return None
+    call = _call_of(routing, gemm.experts, matrix.body_bytes)
+    return None if call is None else _fitted(_cut_gate_up(matrix, call, sms), config)
 
 
 def _cut_gate_up(matrix: Matrix, call: _Call, sms: int) -> Cut:

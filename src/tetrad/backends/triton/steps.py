@@ -71,9 +71,14 @@ class Memory:
         return self._bytes[region.start : region.start + region.size].view(dtype)
 
 
+def as_words(ids: Tensor) -> Tensor:
+    """Of a contiguous tensor. With one element, that may have any strides, which `view` would refuse."""
+    return ids.as_strided([ids.numel()], [1]).view(torch.int32)
+
+
 def top_k_arguments(ids: Tensor, expert_map: Tensor | None) -> dict[str, Argument]:
     return {
-        "topk_ids": ids.reshape(-1).view(torch.int32),
+        "topk_ids": as_words(ids),
         "expert_map": expert_map,
         "ids_are_int64": int(ids.dtype == torch.int64),
         "map_length": 0 if expert_map is None else len(expert_map),

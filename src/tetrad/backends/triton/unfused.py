@@ -170,7 +170,7 @@ def _activation_arguments(activation: Activation) -> dict[str, Argument]:
 def _routing_arguments(routing: TopK, adaptation: Adaptation) -> dict[str, Argument]:
     ids = adaptation.adapter_ids
     return steps.top_k_arguments(routing.ids, routing.expert_map) | {
-        "adapter_ids": None if ids is None else ids.view(torch.int32),
+        "adapter_ids": None if ids is None else steps.as_words(ids),
         "adapter_id_words": 0 if ids is None else ids.itemsize // torch.int32.itemsize,
         "slots": adaptation.slots,
         "experts": adaptation.experts,

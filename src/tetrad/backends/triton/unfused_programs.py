@@ -12,8 +12,8 @@ from tetrad.packing.orders import fragments
 
 _FACTOR_TILE_VALUES = 4096  # of a factor, in one step of a loop
 _SMALLEST_TILE_SIDE = 16
-_ROUTE_TILE_VALUES = 16384  # in by_route.py, where each step waits for memory
-_ROUTE_WARPS, _TOKEN_WARPS = 16, 8
+_ROUTE_TILE_VALUES, _SUM_TILE_VALUES = 8192, 4096  # in by_route.py, where each step waits for memory
+_ROUTE_WARPS, _SUM_WARPS = 8, 4
 _ROUTING_TYPES = SORT_FORMS["top_k"] | {"adapter_ids": "*i32", "narrow": "*fp32!"}
 
 
@@ -62,7 +62,7 @@ def activate_with_terms(dtype: torch.dtype, gated: bool, rank: int, vector: int)
     types = dict.fromkeys(tensors, _pointer(dtype, vector)) | dict.fromkeys(["limit", "alpha", "beta"], "fp32")
     rank = padded_rank(rank)
     constants: dict[str, object] = {"GATED": gated, "RANK": rank, "VECTOR": vector}
-    constants["COLUMNS"] = _route_tile_values(vector) // rank
+    constants["COLUMNS"] = max(_tile_values(_ROUTE_TILE_VALUES, vector) // rank, vector)
     name = f"activate_with_terms_{ELEMENTS[dtype]}{'' if gated else '_ungated'}_{rank}_by_{vector}"
     function = by_route.tetrad_activate_with_terms
     return Program(name, function, types | _ROUTING_TYPES, constants, {"num_warps": _ROUTE_WARPS})
@@ -73,16 +73,16 @@ def combine_with_term(dtype: torch.dtype, rank: int, vector: int) -> Program:
     constants: dict[str, object] = {"RANK": padded_rank(rank), "FEATURES": sum_features(rank, vector), "VECTOR": vector}
     name = f"combine_with_term_{ELEMENTS[dtype]}_{padded_rank(rank)}_by_{vector}"
     function = by_route.tetrad_combine_with_term
-    return Program(name, function, types | _ROUTING_TYPES, constants, {"num_warps": _TOKEN_WARPS})
+    return Program(name, function, types | _ROUTING_TYPES, constants, {"num_warps": _SUM_WARPS})
 
 
 def sum_features(rank: int, vector: int) -> int:
-    return max(_route_tile_values(vector) // int(by_route.ROUTES.value) // padded_rank(rank), 1)
+    return max(_tile_values(_SUM_TILE_VALUES, vector) // int(by_route.ROUTES.value) // padded_rank(rank), 1)
 
 
-def _route_tile_values(vector: int) -> int:
+def _tile_values(in_vectors: int, vector: int) -> int:
     """Values that are loaded one by one need a register each for their addresses."""
-    return _ROUTE_TILE_VALUES if vector > 1 else _ROUTE_TILE_VALUES // 8
+    return in_vectors if vector > 1 else in_vectors // 4
 
 
 def tile_columns(rank: int) -> int:

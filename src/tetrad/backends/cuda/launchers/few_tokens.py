@@ -1,4 +1,4 @@
-"""A layer in two launches, or a dense GEMM in one. Their x has a few rows.
+"""A layer in two launches, or a GEMM in one. Their x has a few rows.
 
 [quantize] ──► gate_up ──► [quantize] ──► down
 """
@@ -138,6 +138,28 @@ class FewTokenDenseLauncher(Launcher[GemmTensors, GemmRouting, Tensor]):
         self._args.bias = address(tensors.bias)
 
 
+class FewTokenGemmLauncher(Launcher[GemmTensors, TopK, Tensor]):
+    def __init__(self, gpu: Gpu, gemm: Gemm, cut: strips.Cut, tensors: GemmTensors, routing: TopK, out: Tensor) -> None:
+        x, (tokens, top_k) = tensors.x, routing.ids.shape
+        program = programs.few_token_gemm(gpu.config, programs.Operands((gemm.weights.scheme,), UNQUANTIZED, out.dtype))
+        self._args = _sizes(
+            cut,
+            kind=UNQUANTIZED,
+            tokens=tokens,
+            top_k=top_k,
+            x_rows=len(x),
+            x_stride=x.stride(0),
+            out_stride=out.stride(0),
+        )
+        self._args.routing = steps.top_k_ids(gemm.experts, routing)
+        super().__init__(gpu, 0, _kernel(gpu, program, "", cut, self._args, passes=tokens * top_k))
+
+    def _bind(self, tensors: GemmTensors, routing: TopK, out: Tensor, scratch: int) -> None:
+        gemm, ids = self._args.gemm, self._args.routing
+        gemm.x, gemm.weights, gemm.out = tensors.x.data_ptr(), tensors.weights.data_ptr(), out.data_ptr()
+        ids.ids, ids.expert_map = routing.ids.data_ptr(), address(routing.expert_map)
+
+
 def _layer_sizes(
     layer: Layer, cuts: strips.LayerCuts, x: Tensor, routing: TopK, out: Tensor
 ) -> tuple[ctypes.Structure, ctypes.Structure]:
@@ -146,7 +168,7 @@ def _layer_sizes(
     sizes = functools.partial(_sizes, kind=layer.input_kind, tokens=tokens, top_k=top_k)
     gate_up = sizes(cuts.gate_up, x_rows=x.shape[0], x_stride=x.stride(0), out_stride=layer.intermediate)
     down = sizes(cuts.down, x_rows=tokens * top_k, x_stride=layer.intermediate, out_stride=out.stride(0))
-    gate_up.routing = down.routing = steps.top_k_ids(layer, routing)
+    gate_up.routing = down.routing = steps.top_k_ids(layer.experts, routing)
     gate_up.constants = steps.activation_constants(layer.activation)
     return gate_up, down
 

@@ -39,7 +39,7 @@ class _TopKSteps:
     """The sort before the GEMMs, and the weighted sum after them."""
 
     def __init__(self, gpu: Gpu, program: Program, layer: Layer, routing: TopK, out: Tensor) -> None:
-        ids, routes = steps.top_k_ids(layer, routing), routing.ids.numel()
+        ids, routes = steps.top_k_ids(layer.experts, routing), routing.ids.numel()
         shape = steps.sort_shape(routes, layer.experts)
         shape = shape._replace(blocks=shape.blocks + 1)  # the last writes the plan
         sizes = arguments.SortArgs(routing=ids, routes=routes, block_m=1, slots=routes)

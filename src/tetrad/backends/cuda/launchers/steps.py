@@ -66,11 +66,11 @@ def load_dense(gpu: Gpu, operands: programs.Operands) -> None:
     gpu.device.load(programs.dense(gpu.config, operands), *few_tokens)
 
 
-def top_k_ids(layer: Layer, routing: TopK) -> ctypes.Structure:
+def top_k_ids(experts: int, routing: TopK) -> ctypes.Structure:
     return arguments.TopKIds(
         ids_are_int64=routing.ids.dtype == torch.int64,
-        global_experts=layer.experts if routing.expert_map is None else len(routing.expert_map),
-        experts=layer.experts,
+        global_experts=experts if routing.expert_map is None else len(routing.expert_map),
+        experts=experts,
         top_k=routing.ids.shape[1],
     )
 
