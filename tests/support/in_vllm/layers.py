@@ -284,6 +284,11 @@ def check_batch_invariance():
         )
 
 
+def _allocations_so_far():
+    """A count, since the bytes in use also fall whenever an earlier test's model is collected."""
+    return torch.cuda.memory_stats()["allocation.all.allocated"] if DEVICE.type == "cuda" else 0
+
+
 def check_workspace():
     """The output lies on workspace13, as under an all-to-all. Scratch comes from workspace2 alone."""
     with engine() as config:
@@ -298,10 +303,9 @@ def check_workspace():
         arguments |= {"w1": layer.w13_weight, "w2": layer.w2_weight, "apply_router_weight_on_input": False}
         if DEVICE.type == "cuda":
             model(x, ids, weights)
-            torch.cuda.reset_peak_memory_stats()
+        before = _allocations_so_far()
         impl.fused_experts.apply(output=out, hidden_states=x, workspace13=first, workspace2=second, **arguments)
-        if DEVICE.type == "cuda":
-            assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+        assert _allocations_so_far() == before
         model.assert_right(out, x, ids, weights)
 
 
