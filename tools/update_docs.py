@@ -101,8 +101,17 @@ def gguf(report: Report) -> str:
         int4, us = replace(case, shape=cases.QWEN), own_time(report, case)
         ratios = f"{rate(case) / rate(int4):.0%}", f"{us / own_time(report, int4):.2f}x"
         lines.append([short_label(case), times([us]), f"{rate(case):.0f}", *ratios])
-    seconds = report["gguf"]["Q4_K_M: seconds to load a layer with a Q6_K down"]
-    return f"{markdown(*lines)}\n\nA layer of a Q4_K_M file in the page cache loads in {seconds:.2f} s."
+    return markdown(*lines)
+
+
+def adapters(report: Report) -> str:
+    lines = [["Case", "Tetrad µs", "vLLM µs", "Speed-up", "vLLM's kernel"]]
+    for case in cases.ADAPTERS:
+        row = row_of(report, replace(case, start="logits"))
+        ours, theirs = row["us"]["tetrad"], row["us"]["vllm"]
+        gain = f"{sum(theirs) / sum(ours):.2f}x"
+        lines.append([short_label(case), times(ours), times(theirs), gain, f"`{row['rival_kernel']}`"])
+    return markdown(*lines)
 
 
 def costs(report: Report) -> str:
@@ -237,7 +246,7 @@ def sections(report: Report) -> dict[str, str]:
         "backends": backends(others),
         "emulated": own_times(fp4, cases.W4A4),
         "quantizing": quantizing(fp4),
-        "adapters": own_times(report, cases.ADAPTERS),
+        "adapters": adapters(json.loads((ROOT / "docs/h100-adapters.json").read_text())),
         "costs": costs(report),
         "support": support(json.loads((ROOT / "docs/gpu-tests.json").read_text()), report),
     }
