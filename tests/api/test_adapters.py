@@ -137,6 +137,36 @@ def test_no_later_token_count_compiles(counts, monkeypatch):
         monkeypatch.setattr("tetrad.backends.triton.compiler.build", None)
 
 
+def test_a_contiguous_out_need_not_be_aligned(real_device, way, monkeypatch):
+    experts = tetrad.Experts(*LAYER, device=real_device)
+    inputs = samples.rows(5, H, device=real_device), *samples.routing(5, E, 2, real_device)
+    adapters, forward = filled(experts, 1, 16), unfused.forward
+
+    def with_aligned_stores(*arguments):
+        assert arguments[-1].data_ptr() % 16 == 0
+        forward(*arguments)
+
+    monkeypatch.setattr(unfused, "forward", with_aligned_stores)
+    out = inputs[0].new_empty(5 * H + 1)[1:].view(5, H)
+    assert experts(*inputs, out=out, adapters=adapters) is out
+    assert_same_bits(out, experts(*inputs, adapters=adapters))
+
+
+@pytest.mark.all_cpu_kernels
+@pytest.mark.parametrize("slots", [[E - 1], [0, E, 1, -1, E + 1, 0]], ids=["shorter than the layer", "beyond it"])
+def test_any_expert_map(device, slots, way):
+    weights, expert_map = [w.to(device) for w in LAYER], ints(slots, device)
+    experts = tetrad.Experts(*weights)
+    adapters, x = filled(experts, 1, 16), samples.rows(9, H, device=device).requires_grad_()
+    ids, router_weights = samples.routing(9, len(slots) + 1, 2, device)
+    local, exact = ints([*slots, -1], device)[ids.long()], oracle.exact([x])
+    terms = terms_of([each.double() for each in adapters.parameters()])
+    right = oracle.differentiable_layer(*exact, weights, local, router_weights, terms)
+    y = experts(x, ids, router_weights, expert_map, adapters=adapters)
+    assert_rows(y.detach(), right.detach(), LAYER_TOLERANCE)
+    oracle.assert_gradients(y, right, [x], exact, samples.rows(9, H, device=device, seed=1))
+
+
 def test_batch_invariance(real_device, monkeypatch):
     monkeypatch.setattr(unfused, "_MAX_FEW_ROUTES", 8)
     experts = tetrad.Experts(*LAYER, device=real_device, batch_invariant=True)

@@ -12,7 +12,18 @@ from torch import Tensor
 
 from tetrad.api import arguments
 from tetrad.backends.operations import Layer, LayerLauncher, LayerTensors, LogitsLauncher
-from tetrad.runtime import call_cache, calls, choice, differentiable, gradients, operators, prepare, slices, unfused
+from tetrad.runtime import (
+    call_cache,
+    calls,
+    choice,
+    differentiable,
+    gradients,
+    operators,
+    prepare,
+    slices,
+    strides,
+    unfused,
+)
 from tetrad.specs import checks
 from tetrad.specs.adapters import NO_ADAPTERS, Adaptation
 from tetrad.specs.dtypes import FLOATS, INDICES
@@ -129,9 +140,7 @@ class _FromLogitsOperation:
 
 def _may_write_directly(tensors: LayerTensors, routing: TopK, adaptation: Adaptation, out: Tensor) -> bool:
     """Without the operator, which returns a new tensor."""
-    if not (
-        call_cache.is_plain_eager(tensors.x) and out.is_contiguous() and out.numel() and out.dtype == tensors.x.dtype
-    ):
+    if not (call_cache.is_plain_eager(tensors.x) and strides.is_aligned_run(out) and out.numel()):
         return False
     factors = (factor for term in adaptation.terms.values() for factor in term)
     return not (torch.is_grad_enabled() and gradients.requiring_grad((*tensors, *routing, *factors, out)))

@@ -38,7 +38,7 @@ class Gradients(NamedTuple):
 
 
 def forward(layer: Layer, tensors: LayerTensors, routing: TopK, adaptation: Adaptation, out: Tensor) -> None:
-    """`out` is contiguous, and may be x."""
+    """`out` is contiguous and aligned, and may be x."""
     call = _Call(layer, tensors, routing, adaptation)
     if layer.batch_invariant:
         return call.forward(out)
@@ -191,7 +191,7 @@ class _Call:
         """For few routes, the launches that find `_experts` would take longer than a sort by global ids."""
         routing, experts = self._routing, self._layer.experts
         if isinstance(routing, TopK):
-            groups = experts if routing.expert_map is None else len(routing.expert_map)
+            groups = experts if routing.expert_map is None else max(len(routing.expert_map), experts)
             if groups <= MAX_EXPERTS and self._routes <= _MAX_FEW_ROUTES:
                 return _sorted(routing.ids, routing.expert_map, groups, _BLOCK_M)
         return _sorted(self._experts, None, experts, _BLOCK_M)
