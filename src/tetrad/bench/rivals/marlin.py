@@ -36,6 +36,7 @@ class Marlin:
             self._layer = self._empty_layer(model)
             self._load(self._layer)
         self._top_k = TopK(model.shape.top_k, layer_id=0, renormalize=True)
+        self._top_k.bind_runner_backend(self._layer.runner_backend)
         self.kernel = type(self._layer.scheme or self._layer.quant_method).__name__
 
     def serves(self, case: Case) -> bool:
