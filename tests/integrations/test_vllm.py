@@ -395,7 +395,7 @@ def test_the_engine_benchmark_judges_its_sides(one, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "config, route", [("qwen3-30b", []), pytest.param("gpt-oss-120b", ["--offline"], marks=pytest.mark.exhaustive)]
+    "config, route", [("gpt-oss-120b", []), pytest.param("qwen3-30b", ["--offline"], marks=pytest.mark.exhaustive)]
 )
 def test_the_engine_benchmark_on_a_small_seeded_model(tmp_path_factory, tmp_path, config, route):
     stated = json.loads((Path(__file__).parents[2] / f"tools/bench_vllm/configs/{config}.json").read_text())
@@ -410,6 +410,9 @@ def test_the_engine_benchmark_on_a_small_seeded_model(tmp_path_factory, tmp_path
         (printed,) = rank("bench.printed_by", str(file), *rows, *route, *engine, "--sides=tetrad", f"--out={tmp_path}")
     assert "each layer uses 8 or more of 8 experts" in printed and "run on its pytorch backend" in printed
     assert re.search(r"2 at once \| tetrad [1-9]\d* tokens/s, .*\nprefill of 32 \| tetrad [1-9]\d* tokens/s", printed)
+    saved = json.loads((tmp_path / "summary.json").read_text())
+    assert [load["concurrency"] for load in saved["loads"]] == [2, 1]
+    assert all(row["tokens_per_s"] > 0 and "tetrad_share" in row for row in saved["sides"]["tetrad"]["rows"])
 
 
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)], ids=["cpu", "cuda"])

@@ -30,6 +30,7 @@ _FROM_THE_LOG = {
     "kernel": r"Tetrad: routed experts \(.*?\) run on its \w+ backend|\w+Experts\w*(?= \[w=)|Using .* MoE .*backend",
     "kv_memory": r"(?<=Available KV cache memory: )[\d.]+ GiB",
 }
+_KEPT_KERNELS = 6
 Figures = dict[str, Any]
 
 
@@ -78,6 +79,15 @@ def check_routing(experts: list[list[list[int]]], count: int) -> None:
         sys.exit("The seeded weights send too many tokens to the same experts")
 
 
+def tetrad_share(shares: dict[str, float]) -> float:
+    return sum(share for kernel, share in shares.items() if kernel.startswith("tetrad_"))
+
+
+def logprob_distance(sides: dict[str, Figures]) -> dict[str, float]:
+    distances = [abs(a - b) for a, b in zip(*(each["logprobs"] for each in sides.values()), strict=True)]
+    return {"median": statistics.median(distances), "largest": max(distances)}
+
+
 def report(sides: dict[str, Figures], loads: list[Load]) -> None:
     for name, figures in sides.items():
         print(f"{name}: {figures['kernel']}. Start {figures['start_s']:.0f} s, KV memory {figures['kv_memory']}")
@@ -91,15 +101,27 @@ def report(sides: dict[str, Figures], loads: list[Load]) -> None:
         if len(rows) == 2:
             cells.append(f"{rows['tetrad']['tokens_per_s'] / rows['stock']['tokens_per_s']:.2f}x")
         if profiles := sides.get("tetrad", {}).get("profiles"):
-            ours = sum(share for kernel, share in profiles[index].items() if kernel.startswith("tetrad_"))
-            cells.append(f"{ours:.0%} of its time in Tetrad's kernels")
+            cells.append(f"{tetrad_share(profiles[index]):.0%} of its time in Tetrad's kernels")
         print(" | ".join(cells))
     if len(sides) == 2:
-        distances = [abs(a - b) for a, b in zip(*(each["logprobs"] for each in sides.values()), strict=True)]
-        median = statistics.median(distances)
-        print(f"Log-probabilities differ by {median:.3f} in the median, and {max(distances):.3f} at most")
-        if not median <= MAX_LOGPROB_DISTANCE:
+        distance = logprob_distance(sides)
+        print("Log-probabilities differ by {median:.3f} in the median, and {largest:.3f} at most".format(**distance))
+        if not distance["median"] <= MAX_LOGPROB_DISTANCE:
             sys.exit("The two sides do not compute the same model")
+
+
+def summary(sides: dict[str, Figures], loads: list[Load]) -> Figures:
+    """What is worth keeping: of a profile, its largest shares and the sum of Tetrad's."""
+    kept: Figures = {"loads": [load._asdict() for load in loads], "sides": {}}
+    for name, figures in sides.items():
+        rows = [dict(row) for row in figures["rows"]]
+        for row, shares in zip(rows, figures["profiles"], strict=False):
+            row["tetrad_share"] = tetrad_share(shares)
+            row["largest_shares"] = {kernel: round(shares[kernel], 4) for kernel in list(shares)[:_KEPT_KERNELS]}
+        kept["sides"][name] = {key: figures[key] for key in ("kernel", "start_s", "kv_memory")} | {"rows": rows}
+    if len(sides) == 2:
+        kept["logprob_distance"] = logprob_distance(sides)
+    return kept
 
 
 def main() -> None:
@@ -128,6 +150,7 @@ def main() -> None:
             count = next(filter(None, map(settings.get, ("n_routed_experts", "num_experts", "num_local_experts"))))
             check_routing(routed["experts"], count)
         sides = {side: start(side, side, args.out, options=options, loads=loads, **job) for side in args.sides}
+    (args.out / "summary.json").write_text(json.dumps(summary(sides, loads), indent=1) + "\n")
     report(sides, loads)
 
 
