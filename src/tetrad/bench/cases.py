@@ -184,6 +184,9 @@ ROUTED = [
     for tokens in (1, 2, 4)
     for start in ("ids", "logits", "x")
 ]
+_IN_ENGINES = {EP8: (1, 40, 256, 2048), TP8: (1, 32, 256, 2048, 8192), QWEN: (1, 64, 512, 4096)}
+_IN_ENGINES |= {GPT_OSS: (1, 32, 512, 8192), in_scheme(QWEN_36, "nvfp4"): (1, 32, 512, 8192)}
+ENGINES = [Case(shape, "layer", tokens, start="logits") for shape, counts in _IN_ENGINES.items() for tokens in counts]
 ADAPTERS = [Case(QWEN, "layer", tokens, adapters=4) for tokens in (1, 64, 2048)]
 TUNING = Case(QWEN, "layer", 4096)
 
@@ -204,4 +207,4 @@ NVFP4_FP8 = [Case(in_fp8(in_scheme(EP8, "nvfp4")), "layer", tokens) for tokens i
 
 SUITES = {"gemm": GEMM, "layer": LAYER, "other": OTHER, "formats": KIMI_FORMATS + MODELS}
 SUITES |= {"dense": DENSE_DECODING + DENSE, "backends": BACKENDS + W4A4, "fp8": FP8 + NVFP4_FP8, "gguf": GGUF}
-SUITES |= {"steps": STEPS + FP8_STEPS + OTHER_STEPS, "routed": ROUTED, "adapters": ADAPTERS}
+SUITES |= {"steps": STEPS + FP8_STEPS + OTHER_STEPS, "routed": ROUTED, "engines": ENGINES, "adapters": ADAPTERS}
