@@ -34,6 +34,21 @@ def test_the_caller_may_move_the_tensors_and_lend_a_workspace(device):
     assert (memory[size:] == 0xFF).all()
 
 
+@pytest.mark.parametrize("offset", [0, 16, 112])
+@pytest.mark.parametrize("hidden, top_k", [(32, 2), (288, 11), (1088, 3)])
+def test_a_workspace_need_not_start_on_a_cache_line(device, hidden, top_k, offset):
+    weights = samples.layer_weights(12, hidden, 32, device)
+    runner, gate_up, down = pack_layer(LayerWeights(*weights), SILU)
+    x, (ids, router_weights) = samples.rows(9, hidden, device=device), samples.routing(9, 12, top_k, device)
+    ids[::2, 1] = -1
+    size = runner.workspace_bytes(device, 9, top_k)
+    memory = torch.full((size + 512,), 0x7F, dtype=torch.uint8, device=device)
+    start = -memory.data_ptr() % 128 + offset
+    y = runner.run(LayerTensors(x, gate_up, down, workspace=memory[start : start + size]), TopK(ids, router_weights))
+    assert_rows(y, oracle.layer(x, weights, ids, router_weights), LAYER_TOLERANCE)
+    assert (memory[:start] == 0x7F).all() and (memory[start + size :] == 0x7F).all()
+
+
 def mixed(first, second, device, kind=UNQUANTIZED):
     """gate_up of one scheme with down of another: the runner, its two tensors, and the weights."""
     weights = [samples.layer_weights(3, 1024, 256, device, scheme=scheme) for scheme in (first, second)]

@@ -148,7 +148,9 @@ def test_the_layer(one, name):
         ("modelopt", "NVFP4_AWQ", {"settings": {"quant_algo": "NVFP4_AWQ"}}),
     ],
 )
-def test_what_keeps_the_stock_kernel(one, format, reason, options):
+def test_what_keeps_the_stock_kernel(one, format, reason, options, request):
+    if reason == "single-batch" and request.node.get_closest_marker("gpu"):
+        pytest.skip("SGLang itself refuses that option on Hopper")
     one("layers.check_stays_stock", format, reason, **options)
 
 

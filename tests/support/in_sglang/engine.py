@@ -9,9 +9,11 @@ PLAIN |= {"disable_cuda_graph": True, "disable_overlap_schedule": True, "disable
 
 def generate(folders, prompts, steps):
     """For each folder, whose weights replace the last one's: each prompt's new tokens and best log-probabilities."""
-    device, sizes = "cuda" if torch.cuda.is_available() else "cpu", {"max_total_tokens": 256, "context_length": 64}
+    device, options = "cuda" if torch.cuda.is_available() else "cpu", {"max_total_tokens": 256, "context_length": 64}
+    if device == "cuda":  # with a BF16 cache its RoPE writes the keys, which the PyTorch form cannot
+        options["dtype"] = "float16"
     engine = sglang.Engine(
-        model_path=folders[0], device=device, skip_tokenizer_init=True, log_level="info", **PLAIN, **sizes
+        model_path=folders[0], device=device, skip_tokenizer_init=True, log_level="info", **PLAIN, **options
     )
     sampling, results = {"temperature": 0, "max_new_tokens": steps, "ignore_eos": True}, []
     try:
