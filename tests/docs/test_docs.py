@@ -1,4 +1,3 @@
-import json
 import re
 import runpy
 from pathlib import Path
@@ -12,9 +11,10 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_figures_match_the_saved_run_and_links_resolve(page):
-    text, report = page.read_text(encoding="utf-8"), json.loads((ROOT / "docs/h200.json").read_text())
-    assert runpy.run_path(str(ROOT / "tools/update_docs.py"))["fill"](text, report) == text
+def test_figures_match_the_saved_run_and_links_resolve(page, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    text = page.read_text(encoding="utf-8")
+    assert runpy.run_path(str(ROOT / "tools/update_docs.py"))["fill"](text) == text
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!https:)([^)#]+)", text))
 
 

@@ -1,0 +1,1 @@
+"""The docs' tables and chart, made from the saved runs."""
