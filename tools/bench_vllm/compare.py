@@ -14,7 +14,6 @@ import re
 import statistics
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +24,7 @@ from side import Load
 SIDE = [sys.executable, str(Path(__file__).with_name("side.py"))]
 SWITCHES = {"stock": "0", "tetrad": "1"}  # of TETRAD_VLLM
 MAX_LOGPROB_DISTANCE = 0.05  # the median's; a near tie in a router may move single tokens further
+MAX_SEEDED_DISTANCE = 0.02  # in 48 seeded layers, rounding gives about 0.006, and leaving the experts out 0.046
 MAX_EXPERT_SHARE = 0.5  # of the tokens that one expert gets, beyond its even share
 _FROM_THE_LOG = {
     "kernel": r"Tetrad: routed experts \(.*?\) run on its \w+ backend|\w+Experts\w*(?= \[w=)|Using .* MoE .*backend",
@@ -88,7 +88,7 @@ def logprob_distance(sides: dict[str, Figures]) -> dict[str, float]:
     return {"median": statistics.median(distances), "largest": max(distances)}
 
 
-def report(sides: dict[str, Figures], loads: list[Load]) -> None:
+def report(sides: dict[str, Figures], loads: list[Load], max_distance: float) -> None:
     for name, figures in sides.items():
         print(f"{name}: {figures['kernel']}. Start {figures['start_s']:.0f} s, KV memory {figures['kv_memory']}")
     for index, load in enumerate(loads):
@@ -106,7 +106,7 @@ def report(sides: dict[str, Figures], loads: list[Load]) -> None:
     if len(sides) == 2:
         distance = logprob_distance(sides)
         print("Log-probabilities differ by {median:.3f} in the median, and {largest:.3f} at most".format(**distance))
-        if not distance["median"] <= MAX_LOGPROB_DISTANCE:
+        if not distance["median"] <= max_distance:
             sys.exit("The two sides do not compute the same model")
 
 
@@ -136,22 +136,23 @@ def main() -> None:
         *options,
     ]
     args.out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as folder:
-        model, is_seeded = args.model, args.model.endswith(".json")
-        if is_seeded:
-            seeded.write_folder(Path(model), Path(folder))
-            model, options = folder, [*options, "--load-format=seeded"]
-        settings, _ = transformers.PreTrainedConfig.get_config_dict(model)
-        settings = settings.get("text_config", settings)
-        job = {"model": model, "vocabulary": settings["vocab_size"], "offline": args.offline, "profile": args.profile}
-        if is_seeded:  # recording the experts takes time, so it has a start of its own
-            recording = [*options, "--enforce-eager", "--enable-prefix-caching", "--enable-return-routed-experts"]
-            routed = start("routing", "tetrad", args.out, options=recording, loads=[], **job)
-            count = next(filter(None, map(settings.get, ("n_routed_experts", "num_experts", "num_local_experts"))))
-            check_routing(routed["experts"], count)
-        sides = {side: start(side, side, args.out, options=options, loads=loads, **job) for side in args.sides}
+    model, is_seeded = args.model, args.model.endswith(".json")
+    if is_seeded:
+        folder = args.out.resolve() / "seeded"  # not a temporary one: its path is in the key of vLLM's compiled graphs
+        folder.mkdir(exist_ok=True)
+        seeded.write_folder(Path(model), folder)
+        model, options = str(folder), [*options, "--load-format=seeded"]
+    settings, _ = transformers.PreTrainedConfig.get_config_dict(model)
+    settings = settings.get("text_config", settings)
+    job = {"model": model, "vocabulary": settings["vocab_size"], "offline": args.offline, "profile": args.profile}
+    if is_seeded:  # recording the experts takes time, so it has a start of its own
+        recording = [*options, "--enforce-eager", "--enable-prefix-caching", "--enable-return-routed-experts"]
+        routed = start("routing", "tetrad", args.out, options=recording, loads=[], **job)
+        count = next(filter(None, map(settings.get, ("n_routed_experts", "num_experts", "num_local_experts"))))
+        check_routing(routed["experts"], count)
+    sides = {side: start(side, side, args.out, options=options, loads=loads, **job) for side in args.sides}
     (args.out / "summary.json").write_text(json.dumps(summary(sides, loads), indent=1) + "\n")
-    report(sides, loads)
+    report(sides, loads, MAX_SEEDED_DISTANCE if is_seeded else MAX_LOGPROB_DISTANCE)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ import seeded  # noqa: F401  # each of the engine's processes imports this scrip
 SERVE = [sys.executable, __file__, "serve"]
 _PROBES, _PROBE_TOKENS = 4, 32
 _PROFILED_STEPS = 18
+_NOTABLE_GAIN = 1.03
 
 
 class Load(NamedTuple):
@@ -77,7 +78,6 @@ class Server:
             "random-input-len": load.input_tokens,
             "random-output-len": load.output_tokens,
             "max-concurrency": load.concurrency,
-            "num-warmups": load.concurrency,
             "num-prompts": load.concurrency * load.rounds,
             "temperature": 0,
         }
@@ -131,13 +131,13 @@ class Offline:
         return self._engine.generate([{"prompt_token_ids": each} for each in prompts], sampling, use_tqdm=False)
 
     def _seconds(self, load: Load, output_tokens: int) -> float:
-        """Of a round, after one that warms up."""
-        times, vocabulary = [], self._engine.model_config.get_vocab_size()
-        for seed in range(load.rounds + 1):
+        """Of a round."""
+        seconds, vocabulary = 0.0, self._engine.model_config.get_vocab_size()
+        for seed in range(load.rounds):
             prompts, start = _prompts(load.concurrency, load.input_tokens, vocabulary, seed), time.perf_counter()
             self._generate(prompts, max_tokens=output_tokens)
-            times.append(time.perf_counter() - start)
-        return sum(times[1:]) / load.rounds
+            seconds += time.perf_counter() - start
+        return seconds / load.rounds
 
     def measure(self, load: Load) -> dict[str, float]:
         prefill = self._seconds(load, 1)
@@ -156,6 +156,14 @@ class Offline:
         self._engine.start_profile()
         self._generate(prompts, max_tokens=output_tokens)
         self._engine.stop_profile()
+
+
+def steady_row(engine: Server | Offline, load: Load) -> dict[str, float]:
+    """The best of runs that go on until one gains little: the first ones may wait for the engine to compile kernels."""
+    runs = [engine.measure(load), engine.measure(load)]
+    while runs[-1]["tokens_per_s"] > _NOTABLE_GAIN * runs[-2]["tokens_per_s"]:
+        runs.append(engine.measure(load))
+    return max(runs, key=lambda run: run["tokens_per_s"]) | {"runs": len(runs)}
 
 
 def _profile(engine: Server | Offline, load: Load, vocabulary: int, traces: Path) -> dict[str, float]:
@@ -179,7 +187,7 @@ def run(
         probes = [engine.probe(prompt) for prompt in _prompts(_PROBES, _PROBE_TOKENS, vocabulary, seed=0)]
         figures["logprobs"] = [value for values, _ in probes for value in values]
         figures["experts"] = [token.tolist() for _, experts in probes if experts is not None for token in experts]
-        figures["rows"] = [engine.measure(Load(*load)) for load in loads]
+        figures["rows"] = [steady_row(engine, Load(*load)) for load in loads]
         # Last, because a process that has been profiled launches more slowly.
         figures["profiles"] = [_profile(engine, Load(*load), vocabulary, traces) for load in loads if profile]
     Path(out).write_text(json.dumps(figures))

@@ -17,7 +17,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
 
 import compare  # noqa: E402
 import kernel_shares  # noqa: E402
-from side import Load  # noqa: E402
+from side import Load, steady_row  # noqa: E402
 
 
 def printed_by(*arguments):
@@ -33,12 +33,14 @@ def check_verdicts():
         return {"kernel": "", "start_s": 1, "kv_memory": "", "rows": [row], "logprobs": [logprob] * 3}
 
     with contextlib.redirect_stdout(io.StringIO()) as text:
-        compare.report({"stock": side(100, -1), "tetrad": side(125, -1.01)}, [Load(1, 8, 8, 1)])
+        compare.report({"stock": side(100, -1), "tetrad": side(125, -1.01)}, [Load(1, 8, 8, 1)], 0.02)
     assert "1.25x" in text.getvalue()
     with pytest.raises(SystemExit, match="do not compute the same model"):
-        compare.report({"stock": side(100, -1), "tetrad": side(125, -2)}, [Load(1, 8, 8, 1)])
+        compare.report({"stock": side(100, -1), "tetrad": side(125, -1.03)}, [Load(1, 8, 8, 1)], 0.02)
     with pytest.raises(SystemExit, match="same experts"):
         compare.check_routing([[[0, 1 + token % 7]] for token in range(16)], 8)
+    compiling = mock.Mock(**{"measure.side_effect": [{"tokens_per_s": speed} for speed in (40, 80, 100, 99, 500)]})
+    assert steady_row(compiling, Load(1, 8, 8, 1)) == {"tokens_per_s": 100, "runs": 4}
 
 
 def check_shares(folder):
