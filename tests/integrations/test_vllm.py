@@ -394,9 +394,7 @@ def test_the_engine_benchmark_judges_its_sides(one, tmp_path):
     one("bench.check_shares", str(tmp_path))
 
 
-@pytest.mark.parametrize(
-    "config, route", [("gpt-oss-120b", []), pytest.param("qwen3-30b", ["--offline"], marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.parametrize("config, route", [("gpt-oss-120b", []), ("qwen3-30b", ["--offline"])])
 def test_the_engine_benchmark_on_a_small_seeded_model(tmp_path_factory, tmp_path, config, route):
     stated = json.loads((Path(__file__).parents[2] / f"tools/bench_vllm/configs/{config}.json").read_text())
     small = {"vocab_size": 512, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "head_dim": 64}

@@ -44,8 +44,8 @@ def engine(split="tp", **options):
     store = f"file://{os.environ['FOLDER']}/store{next(_engines)}"
     distributed.init_distributed_environment(WORLD, RANK, store, 0, "gloo")
     distributed.initialize_model_parallel(backend="gloo")
-    utils.initialize_moe_config()
     try:
+        utils.initialize_moe_config()
         with torch.no_grad():
             yield
     finally:

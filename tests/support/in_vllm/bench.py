@@ -33,10 +33,14 @@ def check_verdicts():
         return {"kernel": "", "start_s": 1, "kv_memory": "", "rows": [row], "logprobs": [logprob] * 3}
 
     with contextlib.redirect_stdout(io.StringIO()) as text:
-        compare.report({"stock": side(100, -1), "tetrad": side(125, -1.01)}, [Load(1, 8, 8, 1)], 0.02)
+        compare.report(
+            {"stock": side(100, -1), "tetrad": side(125, -1.01)}, [Load(1, 8, 8, 1)], compare.MAX_SEEDED_DISTANCE
+        )
     assert "1.25x" in text.getvalue()
     with pytest.raises(SystemExit, match="do not compute the same model"):
-        compare.report({"stock": side(100, -1), "tetrad": side(125, -1.03)}, [Load(1, 8, 8, 1)], 0.02)
+        compare.report(
+            {"stock": side(100, -1), "tetrad": side(125, -1.03)}, [Load(1, 8, 8, 1)], compare.MAX_SEEDED_DISTANCE
+        )
     with pytest.raises(SystemExit, match="same experts"):
         compare.check_routing([[[0, 1 + token % 7]] for token in range(16)], 8)
     compiling = mock.Mock(**{"measure.side_effect": [{"tokens_per_s": speed} for speed in (40, 80, 100, 99, 500)]})
