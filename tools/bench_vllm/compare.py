@@ -24,13 +24,13 @@ from side import Load
 SIDE = [sys.executable, str(Path(__file__).with_name("side.py"))]
 SWITCHES = {"stock": "0", "tetrad": "1"}  # of TETRAD_VLLM
 MAX_LOGPROB_DISTANCE = 0.05  # the median's; a near tie in a router may move single tokens further
-MAX_SEEDED_DISTANCE = 0.02  # in 48 seeded layers, rounding gives about 0.006, and leaving the experts out 0.046
+MAX_SEEDED_DISTANCE = 0.02  # in 48 small seeded layers, noise of 0.5% gives 0.006, and leaving the experts out 0.046
 MAX_EXPERT_SHARE = 0.5  # of the tokens that one expert gets, beyond its even share
 _FROM_THE_LOG = {
     "kernel": r"Tetrad: routed experts \(.*?\) run on its \w+ backend|\w+Experts\w*(?= \[w=)|Using .* MoE .*backend",
     "kv_memory": r"(?<=Available KV cache memory: )[\d.]+ GiB",
 }
-_KEPT_KERNELS = 6
+_KEPT_KERNELS = 6  # of each row's profile, in summary.json
 Figures = dict[str, Any]
 
 

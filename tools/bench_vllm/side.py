@@ -21,7 +21,7 @@ import seeded  # noqa: F401  # each of the engine's processes imports this scrip
 SERVE = [sys.executable, __file__, "serve"]
 _PROBES, _PROBE_TOKENS = 4, 32
 _PROFILED_STEPS = 18
-_NOTABLE_GAIN = 1.03
+_NOTABLE_GAIN = 1.03  # of a run over the one before; less is noise
 
 
 class Load(NamedTuple):

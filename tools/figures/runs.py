@@ -1,7 +1,7 @@
 """The saved runs, docs/*.json, and what follows from their rows."""
 
 import json
-import math
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +24,17 @@ def own_time(report: Report, case: cases.Case) -> float:
     return sum(row_of(report, case)["us"]["tetrad"])
 
 
-def speed_up(report: Report, case: cases.Case) -> float:
-    """Over the run's one rival."""
+def rival_time(report: Report, case: cases.Case) -> float:
+    """Of the run's one rival."""
     (rival,) = (us for name, us in row_of(report, case)["us"].items() if name != "tetrad")
-    return sum(rival) / own_time(report, case)
+    return sum(rival)
+
+
+def speed_up(report: Report, case: cases.Case) -> float:
+    return rival_time(report, case) / own_time(report, case)
 
 
 def span(report: Report, listed: list[cases.Case]) -> str:
     ratios = [speed_up(report, case) for case in listed]
-    mean = math.prod(ratios) ** (1 / len(ratios))
+    mean = statistics.geometric_mean(ratios)
     return f"{min(ratios):.2f}x to {max(ratios):.2f}x, geometric mean {mean:.2f}x"

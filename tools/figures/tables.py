@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from figures.runs import Report, own_time, row_of, speed_up
+from figures.runs import Report, own_time, rival_time, row_of, speed_up
 from tetrad.bench import cases
 
 
@@ -40,7 +40,7 @@ def routed(report: Report) -> str:
     for case in (each for each in cases.ROUTED if each.start == "ids"):
         logits, block = (replace(case, start=start) for start in ("logits", "x"))
         ours = (times([own_time(report, each)]) for each in (case, logits, block))
-        theirs = times(row_of(report, block)["us"]["humming"])
+        theirs = times([rival_time(report, block)])
         lines.append([short_label(case), *ours, theirs, f"{speed_up(report, block):.2f}x"])
     return markdown(*lines)
 
@@ -57,12 +57,12 @@ def gguf(report: Report) -> str:
     return markdown(*lines)
 
 
-def engine_layers(report: Report, listed: list[cases.Case], rival: str, heading: str) -> str:
+def engine_layers(report: Report, listed: list[cases.Case], rival_name: str) -> str:
     """Both sides start from logits."""
-    lines = [["Case", "Tetrad µs", f"{heading} µs", "Speed-up"]]
+    lines = [["Case", "Tetrad µs", f"{rival_name} µs", "Speed-up"]]
     for case in (replace(each, start="logits") for each in listed):
-        us, label = row_of(report, case)["us"], short_label(case).replace(", from logits", "")
-        lines.append([label, times(us["tetrad"]), times(us[rival]), f"{speed_up(report, case):.2f}x"])
+        ours, theirs = times([own_time(report, case)]), times([rival_time(report, case)])
+        lines.append([short_label(case).replace(", from logits", ""), ours, theirs, f"{speed_up(report, case):.2f}x"])
     return markdown(*lines)
 
 
