@@ -391,6 +391,7 @@ def test_an_input_format_that_cannot_be_honoured(one):
 
 def test_the_engine_benchmark_judges_its_sides(one, tmp_path):
     one("bench.check_verdicts")
+    one("bench.check_log")
     one("bench.check_shares", str(tmp_path))
 
 
@@ -409,7 +410,7 @@ def test_the_engine_benchmark_on_a_small_seeded_model(tmp_path_factory, tmp_path
     assert "each layer uses 8 or more of 8 experts" in printed and "run on its pytorch backend" in printed
     assert re.search(r"2 at once \| tetrad [1-9]\d* tokens/s, .*\nprefill of 32 \| tetrad [1-9]\d* tokens/s", printed)
     saved = json.loads((tmp_path / "summary.json").read_text())
-    assert [load["concurrency"] for load in saved["loads"]] == [2, 1]
+    assert [load["concurrency"] for load in saved["loads"]] == [2, 1] and saved["routing"]["fewest_used"] == 8
     assert all(row["tokens_per_s"] > 0 and "tetrad_share" in row for row in saved["sides"]["tetrad"]["rows"])
 
 

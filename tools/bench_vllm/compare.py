@@ -8,6 +8,7 @@ Arguments that it does not know go to vLLM.
 
 import argparse
 import collections
+import itertools
 import json
 import os
 import re
@@ -17,6 +18,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import kernel_shares
 import seeded
 import transformers
 from side import Load
@@ -24,12 +26,11 @@ from side import Load
 SIDE = [sys.executable, str(Path(__file__).with_name("side.py"))]
 SWITCHES = {"stock": "0", "tetrad": "1"}  # of TETRAD_VLLM
 MAX_LOGPROB_DISTANCE = 0.05  # the median's; a near tie in a router may move single tokens further
-MAX_SEEDED_DISTANCE = 0.02  # in 48 small seeded layers, noise of 0.5% gives 0.006, and leaving the experts out 0.046
+MAX_SEEDED_DISTANCE = 0.02  # in narrow copies of the three configs, rounding gives 0.008, and swapping gate and up 0.04
 MAX_EXPERT_SHARE = 0.5  # of the tokens that one expert gets, beyond its even share
-_FROM_THE_LOG = {
-    "kernel": r"Tetrad: routed experts \(.*?\) run on its \w+ backend|\w+Experts\w*(?= \[w=)|Using .* MoE .*backend",
-    "kv_memory": r"(?<=Available KV cache memory: )[\d.]+ GiB",
-}
+_KERNEL = r"Tetrad: routed experts \(.*?\) run on its \w+ backend|\w+Experts\w*(?= \[w=)|Using .* MoE .*backend"
+_KV_GIB = r"(?:Available KV cache memory: |Extended KV cache to \d+ blocks \()([\d.]+) GiB"
+_PREFILLS_PER_ROUND = 4  # one is too short to time alone
 _KEPT_KERNELS = 6  # of each row's profile, in summary.json
 Figures = dict[str, Any]
 
@@ -44,11 +45,16 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--output-tokens", type=int, default=256)
     parser.add_argument("--prefill", type=int, default=8192, help="the tokens of the row for prefill")
     parser.add_argument("--rounds", type=int, default=4, help="of requests in each row")
+    parser.add_argument("--starts", type=int, default=1, help="of each side, in turns; each row's best counts")
     parser.add_argument("--sides", nargs="+", choices=SWITCHES, default=list(SWITCHES))
     parser.add_argument("--offline", action="store_true", help="use the engine without its HTTP server")
     parser.add_argument("--profile", action="store_true", help="also record each kernel's share of each row's time")
     parser.add_argument("--out", type=Path, default=Path("bench_vllm"), help="a folder for the logs and the figures")
-    return parser.parse_known_args()
+    args, options = parser.parse_known_args()
+    for name in "rounds", "starts":
+        if getattr(args, name) < 1:
+            parser.error(f"--{name} must be at least 1")
+    return args, options
 
 
 def start(name: str, side: str, out: Path, **job: Any) -> Figures:
@@ -56,19 +62,30 @@ def start(name: str, side: str, out: Path, **job: Any) -> Figures:
     log, result = out / f"{name}.log", out / f"{name}.json"
     print(f"Starting vLLM; its log is {log}", flush=True)
     environment = os.environ | {"TETRAD_VLLM": SWITCHES[side], "VLLM_NO_USAGE_STATS": "1"}
+    environment["TORCHINDUCTOR_CACHE_DIR"] = str(out.resolve() / f"{name}_inductor")  # or the second would start sooner
     with log.open("w") as file:
         command = [*SIDE, json.dumps(job | {"out": str(result)})]
         if subprocess.run(command, env=environment, stdout=file, stderr=subprocess.STDOUT).returncode:
             sys.exit(f"vLLM failed; see {log}")
-    figures: Figures = json.loads(result.read_text())
-    for key, pattern in _FROM_THE_LOG.items():
-        figures[key] = "; ".join(dict.fromkeys(re.findall(pattern, log.read_text(errors="replace")))) or "not logged"
+    figures: Figures = json.loads(result.read_text()) | from_log(log.read_text(errors="replace"))
     if side == "tetrad" and "Tetrad" not in figures["kernel"]:
         sys.exit(f"Tetrad took no layer; {log} says why")
     return figures
 
 
-def check_routing(experts: list[list[list[int]]], count: int) -> None:
+def from_log(log: str) -> Figures:
+    """The last size of the KV cache counts: the first is an estimate, from before the CUDA graphs took their memory."""
+    kernels, sizes = dict.fromkeys(re.findall(_KERNEL, log)), re.findall(_KV_GIB, log)
+    return {"kernel": "; ".join(kernels) or "not logged", "kv_gib": float(sizes[-1]) if sizes else None}
+
+
+def best_of(starts: list[Figures]) -> Figures:
+    """One side's first start, with the best rows of all. A shared host's speed differs from start to start."""
+    by_load = zip(*(each["rows"] for each in starts), strict=True)
+    return starts[0] | {"rows": [max(rows, key=lambda row: row["tokens_per_s"]) for rows in by_load]}
+
+
+def check_routing(experts: list[list[list[int]]], count: int) -> Figures:
     """By token, layer and slot. A dense layer lists one expert in all its slots."""
     layers = [layer for layer in zip(*experts, strict=True) if len(set(layer[0])) == len(layer[0])]
     visits = [collections.Counter(expert for token in layer for expert in token) for layer in layers]
@@ -77,10 +94,13 @@ def check_routing(experts: list[list[list[int]]], count: int) -> None:
     print(f"Routing: each layer uses {used} or more of {count} experts; one's largest share of tokens is {busiest:.0%}")
     if busiest > even + MAX_EXPERT_SHARE:
         sys.exit("The seeded weights send too many tokens to the same experts")
+    return {"experts": count, "fewest_used": used, "largest_share": busiest}
 
 
 def tetrad_share(shares: dict[str, float]) -> float:
-    return sum(share for kernel, share in shares.items() if kernel.startswith("tetrad_"))
+    """Of the time in which some kernel runs: the profiler slows the host, and so adds to the rest."""
+    own = sum(share for kernel, share in shares.items() if kernel.startswith("tetrad_"))
+    return own / (1 - shares.get(kernel_shares.IDLE, 0))
 
 
 def logprob_distance(sides: dict[str, Figures]) -> dict[str, float]:
@@ -90,7 +110,8 @@ def logprob_distance(sides: dict[str, Figures]) -> dict[str, float]:
 
 def report(sides: dict[str, Figures], loads: list[Load], max_distance: float) -> None:
     for name, figures in sides.items():
-        print(f"{name}: {figures['kernel']}. Start {figures['start_s']:.0f} s, KV memory {figures['kv_memory']}")
+        memory = "not logged" if figures["kv_gib"] is None else f"{figures['kv_gib']} GiB"
+        print(f"{name}: {figures['kernel']}. Start {figures['start_s']:.0f} s, KV memory {memory}")
     for index, load in enumerate(loads):
         is_prefill, rows = load.output_tokens == 1, {name: each["rows"][index] for name, each in sides.items()}
         cells = [f"prefill of {load.input_tokens}" if is_prefill else f"{load.concurrency} at once"]
@@ -101,7 +122,7 @@ def report(sides: dict[str, Figures], loads: list[Load], max_distance: float) ->
         if len(rows) == 2:
             cells.append(f"{rows['tetrad']['tokens_per_s'] / rows['stock']['tokens_per_s']:.2f}x")
         if profiles := sides.get("tetrad", {}).get("profiles"):
-            cells.append(f"{tetrad_share(profiles[index]):.0%} of its time in Tetrad's kernels")
+            cells.append(f"{tetrad_share(profiles[index]):.0%} of its GPU time in Tetrad's kernels")
         print(" | ".join(cells))
     if len(sides) == 2:
         distance = logprob_distance(sides)
@@ -118,7 +139,7 @@ def summary(sides: dict[str, Figures], loads: list[Load]) -> Figures:
         for row, shares in zip(rows, figures["profiles"], strict=False):
             row["tetrad_share"] = tetrad_share(shares)
             row["largest_shares"] = {kernel: round(shares[kernel], 4) for kernel in list(shares)[:_KEPT_KERNELS]}
-        kept["sides"][name] = {key: figures[key] for key in ("kernel", "start_s", "kv_memory")} | {"rows": rows}
+        kept["sides"][name] = {key: figures[key] for key in ("kernel", "start_s", "kv_gib")} | {"rows": rows}
     if len(sides) == 2:
         kept["logprob_distance"] = logprob_distance(sides)
     return kept
@@ -127,7 +148,7 @@ def summary(sides: dict[str, Figures], loads: list[Load]) -> Figures:
 def main() -> None:
     args, options = parse()
     loads = [Load(each, args.input_tokens, args.output_tokens, args.rounds) for each in args.concurrency]
-    loads.append(Load(1, args.prefill, 1, args.rounds))
+    loads.append(Load(1, args.prefill, 1, _PREFILLS_PER_ROUND * args.rounds))
     longest = max(load.input_tokens + load.output_tokens for load in loads) + 64  # the client's prompts vary a little
     options = [
         "--no-enable-prefix-caching",
@@ -144,14 +165,19 @@ def main() -> None:
         model, options = str(folder), [*options, "--load-format=seeded"]
     settings, _ = transformers.PreTrainedConfig.get_config_dict(model)
     settings = settings.get("text_config", settings)
-    job = {"model": model, "vocabulary": settings["vocab_size"], "offline": args.offline, "profile": args.profile}
+    job = {"model": model, "vocabulary": settings["vocab_size"], "offline": args.offline}
+    kept: Figures = {"starts": args.starts}
     if is_seeded:  # recording the experts takes time, so it has a start of its own
         recording = [*options, "--enforce-eager", "--enable-prefix-caching", "--enable-return-routed-experts"]
-        routed = start("routing", "tetrad", args.out, options=recording, loads=[], **job)
+        routed = start("routing", "tetrad", args.out, options=recording, loads=[], profile=False, **job)
         count = next(filter(None, map(settings.get, ("n_routed_experts", "num_experts", "num_local_experts"))))
-        check_routing(routed["experts"], count)
-    sides = {side: start(side, side, args.out, options=options, loads=loads, **job) for side in args.sides}
-    (args.out / "summary.json").write_text(json.dumps(summary(sides, loads), indent=1) + "\n")
+        kept["routing"] = check_routing(routed["experts"], count)
+    starts: dict[str, list[Figures]] = {side: [] for side in args.sides}
+    for number, side in itertools.product(range(1, args.starts + 1), starts):
+        name, profile = f"{side}_{number}", args.profile and number == 1  # best_of keeps only the first's
+        starts[side].append(start(name, side, args.out, options=options, loads=loads, profile=profile, **job))
+    sides = {side: best_of(each) for side, each in starts.items()}
+    (args.out / "summary.json").write_text(json.dumps(kept | summary(sides, loads), indent=1) + "\n")
     report(sides, loads, MAX_SEEDED_DISTANCE if is_seeded else MAX_LOGPROB_DISTANCE)
 
 

@@ -30,7 +30,7 @@ def printed_by(*arguments):
 def check_verdicts():
     def side(speed, logprob):
         row = {"tokens_per_s": speed, "ms_per_token": 1}
-        return {"kernel": "", "start_s": 1, "kv_memory": "", "rows": [row], "logprobs": [logprob] * 3}
+        return {"kernel": "", "start_s": 1, "kv_gib": None, "rows": [row], "logprobs": [logprob] * 3}
 
     with contextlib.redirect_stdout(io.StringIO()) as text:
         compare.report(
@@ -45,6 +45,16 @@ def check_verdicts():
         compare.check_routing([[[0, 1 + token % 7]] for token in range(16)], 8)
     compiling = mock.Mock(**{"measure.side_effect": [{"tokens_per_s": speed} for speed in (40, 80, 100, 99, 500)]})
     assert steady_row(compiling, Load(1, 8, 8, 1)) == {"tokens_per_s": 100, "runs": 4}
+    starts = [{"start_s": n, "rows": [{"tokens_per_s": 10 + n}, {"tokens_per_s": 10 - n}]} for n in (1, 2)]
+    assert compare.best_of(starts) == {"start_s": 1, "rows": [{"tokens_per_s": 12}, {"tokens_per_s": 9}]}
+
+
+def check_log():
+    chosen = "moe | 48 | HummingIndexedExperts [w=float4e0m3, a=none]\n"
+    estimate, final = "Available KV cache memory: 76.77 GiB\n", "Extended KV cache to 33904 blocks (74.50 GiB).\n"
+    assert compare.from_log(2 * chosen + estimate + final) == {"kernel": "HummingIndexedExperts", "kv_gib": 74.5}
+    assert compare.from_log(estimate) == {"kernel": "not logged", "kv_gib": 76.77}
+    assert compare.from_log(chosen)["kv_gib"] is None
 
 
 def check_shares(folder):
@@ -53,3 +63,4 @@ def check_shares(folder):
     events = [dict(zip(("name", "cat", "ts", "dur"), each, strict=True)) for each in spans]
     (trace := Path(folder, "trace.json.gz")).write_bytes(gzip.compress(json.dumps({"traceEvents": events}).encode()))
     assert kernel_shares.of_trace(trace, is_decoding=False) == {"a": 0.7, "b": 0.2, kernel_shares.IDLE: 0.1}
+    assert compare.tetrad_share({"tetrad_layer": 0.125, "attention": 0.375, kernel_shares.IDLE: 0.5}) == 0.25
