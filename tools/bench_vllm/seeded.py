@@ -21,6 +21,10 @@ _INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": GROUP,
 _ONLY_EXPERTS = [r"re:^(?!.*\.mlp\.experts\b).*"]  # what is ignored
 _INT4_DEVIATION, _FP4_DEVIATION = 4.6, 2.9  # of uniform codes
 _GAIN = 0.5  # of each matrix. It keeps a token's own embedding in the lead, so that tokens go to different experts.
+# Rounding often changes the last expert that a token chooses. So that such changes do not pile up over the layers, a
+# router gives that expert little weight, and gpt-oss's down makes up for its larger activations.
+_ROUTER_GAIN, _GPT_OSS_DOWN_GAIN = 4.0, _GAIN / 4
+_ROUTERS = "mlp.gate.weight", "mlp.router.weight"
 
 
 def write_folder(config_file: Path, folder: Path) -> None:
@@ -61,8 +65,16 @@ def _tensors(folder: str, device: torch.device) -> Iterator[tuple[str, Tensor]]:
         elif "norm" in name:
             yield name, torch.ones(tensor.shape, device=device)
         else:
-            deviation = 1.0 if "embed" in name else _GAIN / tensor.shape[1] ** 0.5 if tensor.ndim == 2 else 0.01
-            yield name, torch.randn(tensor.shape, generator=source, device=device, dtype=torch.bfloat16) * deviation
+            normal = torch.randn(tensor.shape, generator=source, device=device, dtype=torch.bfloat16)
+            yield name, normal * _deviation(name, tensor.shape)
+
+
+def _deviation(name: str, shape: torch.Size) -> float:
+    if "embed" in name:
+        return 1.0
+    if "bias" in name or len(shape) == 1:
+        return 0.01
+    return float((_ROUTER_GAIN if name.endswith(_ROUTERS) else _GAIN) / shape[1] ** 0.5)
 
 
 def _bytes(source: torch.Generator, *shape: int) -> Tensor:
@@ -89,6 +101,7 @@ def _int4_experts(name: str, shape: torch.Size, source: torch.Generator) -> Iter
 def _mxfp4_stack(name: str, shape: torch.Size, source: torch.Generator) -> Iterator[tuple[str, Tensor]]:
     """From a stack [E, K, N]."""
     experts, k, n = shape
-    exponent = 127 + int(torch.tensor(_GAIN / _FP4_DEVIATION / k**0.5).log2().round())
+    gain = _GPT_OSS_DOWN_GAIN if name.endswith("down_proj") else _GAIN
+    exponent = 127 + int(torch.tensor(gain / _FP4_DEVIATION / k**0.5).log2().round())
     yield f"{name}_blocks", _bytes(source, experts, n, k // GROUP, GROUP // 2)
     yield f"{name}_scales", torch.full((experts, n, k // GROUP), exponent, dtype=torch.uint8, device=source.device)
