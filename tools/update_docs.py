@@ -31,7 +31,7 @@ CHORD = {
 
 
 def sections() -> dict[str, str]:
-    report, others, fp4, gemms = (saved(f"h200{name}") for name in ("", "-backends", "-fp4", "-gemm"))
+    report, others, gemms = (saved(f"h200{name}") for name in ("", "-backends", "-gemm"))
     marlin, vllm, adapters = (saved(f"h200-{name}") for name in ("marlin", "vllm", "adapters"))
 
     def against_int4(case: cases.Case, us: float) -> str:
@@ -64,7 +64,8 @@ def sections() -> dict[str, str]:
         f"- The INT4 layer, {len(cases.LAYER)} cases from 1 to 8192 tokens: {span(report, cases.LAYER)}.\n"
         f"- gpt-oss-120b in MXFP4 and Qwen3.6 in NVFP4, 1 to 8192 tokens: {span(report, fp4_models)}.\n"
         f"- FP8 activations on both sides, INT4 and MXFP4, 1 to 2048 tokens: {span(report, cases.FP8)}.\n"
-        f"- Single INT4 GEMMs, {len(cases.GEMM)} cases in three routing forms: {span(gemms, cases.GEMM)}.\n"
+        f"- Single INT4 GEMMs, {len(cases.GEMM)} cases in three routing forms, on an earlier version of the kernel: "
+        f"{span(gemms, cases.GEMM)}.\n"
         f"- Dense NVFP4 layers, {len(cases.DENSE)} cases from 13 to 65 tokens: {span(report, cases.DENSE)}.",
         "defaults": f"- Marlin, SGLang's default, {len(cases.ENGINES)} layers of 1 to 8192 tokens: "
         f"{span(marlin, cases.ENGINES)}.\n"
@@ -84,8 +85,8 @@ def sections() -> dict[str, str]:
         "gemm": table(gemms, cases.GEMM, **{"Chord µs (published, not measured here)": published}),
         "dense": table(report, cases.DENSE, **{"Weight GB/s": weight_rate}),
         "backends": tables.backends(others),
-        "emulated": tables.own_times(fp4, cases.W4A4),
-        "quantizing": tables.quantizing(fp4),
+        "emulated": tables.own_times(others, cases.W4A4),
+        "quantizing": tables.quantizing(others),
         "marlin": tables.engine_layers(marlin, cases.ENGINES, "Marlin"),
         "triton_kernels": tables.engine_layers(vllm, gpt_oss, "`triton_kernels`"),
         "adapters": tables.engine_layers(adapters, cases.ADAPTERS, "vLLM"),
