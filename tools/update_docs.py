@@ -64,8 +64,7 @@ def sections() -> dict[str, str]:
         f"- The INT4 layer, {len(cases.LAYER)} cases from 1 to 8192 tokens: {span(report, cases.LAYER)}.\n"
         f"- gpt-oss-120b in MXFP4 and Qwen3.6 in NVFP4, 1 to 8192 tokens: {span(report, fp4_models)}.\n"
         f"- FP8 activations on both sides, INT4 and MXFP4, 1 to 2048 tokens: {span(report, cases.FP8)}.\n"
-        f"- Single INT4 GEMMs, {len(cases.GEMM)} cases in three routing forms, on an earlier version of the kernel: "
-        f"{span(gemms, cases.GEMM)}.\n"
+        f"- Single INT4 GEMMs, {len(cases.GEMM)} cases in three routing forms: {span(gemms, cases.GEMM)}.\n"
         f"- Dense NVFP4 layers, {len(cases.DENSE)} cases from 13 to 65 tokens: {span(report, cases.DENSE)}.",
         "defaults": f"- Marlin, SGLang's default, {len(cases.ENGINES)} layers of 1 to 8192 tokens: "
         f"{span(marlin, cases.ENGINES)}.\n"
