@@ -9,9 +9,9 @@ from tetrad.specs.chips import CHIPS, compute_capability
 # Tokens in a tile. Their accumulators fill a consumer's registers: 232 with wgmma, and otherwise 168.
 WIDEST_TILE, _WGMMA_TILE = 184, 128
 # By a chip's generation, the widest that ptxas fits without spills. Hopper has B200's, so that its tests cover those.
-_MMA_TILES = {8: 80, 9: 72, 10: 72, 12: 96}
+_MMA_TILES = {8: 88, 9: 72, 10: 72, 12: 96}
+_MMA_FP8_TILES = {8: 64, 12: 80}  # of the generations whose mma.sync has FP8
 _MMA_DENSE_TILE = 64  # with FP8 too
-_FP8_DECODER_TOKENS = 16  # whose accumulators' registers it takes
 _SMALL_RING_KIB = 128
 
 
@@ -20,6 +20,7 @@ class Config(NamedTuple):
     bulk: bool  # bulk copies, and kernels that overlap their predecessors: sm_90 and later
     shared_kib: int
     max_width: int  # tokens in a tile
+    max_fp8_width: int = 0  # the same for mma.sync in FP8, if the chip has that
 
     def for_routed(self, kind: InputKind, *schemes: Scheme) -> "Config":
         """With wgmma, the widest tiles are faster for weights in the table order, but not for others.
@@ -30,7 +31,7 @@ class Config(NamedTuple):
             are_tables = all(scheme.order is Order.TABLES for scheme in schemes)
             return self._replace(max_width=WIDEST_TILE) if are_tables else self
         if kind.quantizes:
-            return self._replace(max_width=self.max_width - _FP8_DECODER_TOKENS)
+            return self._replace(max_width=self.max_fp8_width)
         if any(scheme.format.code_bits == 8 for scheme in schemes):
             return self._replace(max_width=48 if self.shared_kib > _SMALL_RING_KIB else 40)
         return self
@@ -69,4 +70,10 @@ WGMMA_CONFIG = Config(wgmma=True, bulk=True, shared_kib=CHIPS["sm_90"].shared_ki
 
 def mma_config(arch: str) -> Config:
     generation, shared_kib = compute_capability(arch) // 10, CHIPS[arch].shared_kib
-    return Config(wgmma=False, bulk=generation >= 9, shared_kib=shared_kib, max_width=_MMA_TILES[generation])
+    return Config(
+        wgmma=False,
+        bulk=generation >= 9,
+        shared_kib=shared_kib,
+        max_width=_MMA_TILES[generation],
+        max_fp8_width=_MMA_FP8_TILES.get(generation, 0),
+    )
