@@ -2,7 +2,7 @@
 
 import re
 
-from figures import chips, tables
+from figures import chips, servers, tables
 from figures.runs import DOCS, own_time, row_of, saved, span
 from figures.tables import table
 
@@ -69,6 +69,10 @@ def sections() -> dict[str, str]:
         "defaults": f"- Marlin, SGLang's default, {len(cases.ENGINES)} layers of 1 to 8192 tokens: "
         f"{span(marlin, cases.ENGINES)}.\n"
         f"- `triton_kernels`, vLLM's default for gpt-oss, {len(gpt_oss)} such layers: {span(vllm, gpt_oss)}.",
+        "servers": servers.headline(),
+        "server_throughput": servers.throughput(),
+        "server_starts": servers.starts(),
+        "server_checks": servers.checks(),
         "gguf_load": "A layer of a Q4_K_M file in the page cache loads in "
         f"{report['gguf']['Q4_K_M: seconds to load a layer with a Q6_K down']:.2f} s.",
         "steps": table(report, cases.STEPS + cases.FP8_STEPS),
