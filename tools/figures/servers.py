@@ -6,7 +6,7 @@ from typing import NamedTuple
 from figures.runs import Report, saved
 from figures.tables import markdown
 
-MODELS = {"gpt-oss-120b": "gpt-oss-120b", "qwen3-30b": "Qwen3-30B-A3B INT4", "kimi-tp8-rank": "A rank of Kimi TP8"}
+_MODELS = {"gpt-oss-120b": "gpt-oss-120b", "qwen3-30b": "Qwen3-30B-A3B INT4", "kimi-tp8-rank": "A rank of Kimi TP8"}
 _LIBRARIES = {"OAITritonMxfp4ExpertsMonolithic": "`triton_kernels`", "HummingIndexedExperts": "Humming"}
 
 
@@ -30,17 +30,18 @@ class _Row(NamedTuple):
 
 
 def _runs() -> Iterator[tuple[str, Report]]:
-    return ((model, saved(f"h200-server-{config}")) for config, model in MODELS.items())
+    return ((model, saved(f"h200-server-{config}")) for config, model in _MODELS.items())
 
 
 def _rows(run: Report) -> list[_Row]:
     sides = run["sides"]
-    return list(map(_Row, run["loads"], sides["stock"]["rows"], sides["tetrad"]["rows"]))
+    by_load = zip(run["loads"], sides["stock"]["rows"], sides["tetrad"]["rows"], strict=True)
+    return [_Row(load, stock, tetrad) for load, stock, tetrad in by_load]
 
 
 def headline() -> str:
     runs = dict(_runs())
-    (labels,) = {tuple(row.label.capitalize() for row in _rows(run)) for run in runs.values()}
+    (labels,) = {tuple(row.label.capitalize() for row in _rows(run)) for run in runs.values()}  # all have the same
     lines = [["Model, and its stock kernel", *labels]]
     for model, run in runs.items():
         library = _LIBRARIES[run["sides"]["stock"]["kernel"]]
